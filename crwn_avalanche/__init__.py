@@ -1,0 +1,45 @@
+"""Continual learning with fixed random weights and one small context per task.
+
+Names are imported on first use, so that ``crwn --help`` needs no torch and ``load`` no Avalanche.
+"""
+
+from importlib import import_module
+from typing import Any
+
+__version__ = "0.1.0"
+
+_HOMES = {
+    "CRWNError": "errors",
+    "Recipe": "recipes",
+    "ContinualModel": "models.base",
+    "FlyNet": "models.flynet",
+    "NeuroModNet": "models.neuromodnet",
+    "SupSupNet": "models.supsup",
+    "PSPNet": "models.psp",
+    "BatchEnsembleNet": "models.batch_ensemble",
+    "MTLNet": "models.mtl",
+    "MLP": "models.mtl",
+    "RotationMNIST": "benchmarks.mnist",
+    "AugmentMNIST": "benchmarks.mnist",
+    "CRWN": "strategies.methods",
+    "SupSup": "strategies.methods",
+    "PSP": "strategies.methods",
+    "BatchEnsemble": "strategies.methods",
+    "MTL": "strategies.methods",
+    "TaskMetrics": "strategies.metrics",
+    "CRWNModule": "lit.module",
+    "StreamDataModule": "lit.datamodule",
+    "fit_stream": "lit.stream",
+    "load": "storage.model",
+}
+__all__ = list(_HOMES)
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "__version__"]

@@ -1,0 +1,1 @@
+"""Files, transforms and batches, in plain torch."""

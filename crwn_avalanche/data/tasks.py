@@ -1,0 +1,120 @@
+"""A task's examples, fetched a batch at a time, and a stream of such tasks."""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils.data import Dataset
+
+
+class TaskData(Dataset):
+    """Labelled examples that can be fetched in bulk. Example ``i`` is the same whenever it is fetched.
+
+    A subclass implements ``inputs``.
+
+    Attributes:
+        targets: The class of each example, ``(n,)`` int64 on the CPU.
+    """
+
+    def __init__(self, targets: Tensor) -> None:
+        self.targets = targets
+
+    def inputs(self, indices: Tensor) -> Tensor:
+        """The examples at ``indices``, ready for the model: ``(len(indices), *shape)`` float32.
+
+        ``indices`` lie on the device that trains. Data that can be kept there returns its batch there;
+        other data returns it on the CPU.
+        """
+        raise NotImplementedError
+
+    def __len__(self) -> int:
+        return len(self.targets)
+
+    def __getitem__(self, index: int) -> tuple[Tensor, int]:
+        label = int(self.targets[index])
+        return self.inputs(torch.tensor([index % len(self)]))[0], label
+
+
+class TaskSubset(TaskData):
+    """Some of another task's examples."""
+
+    def __init__(self, whole: TaskData, rows: Tensor) -> None:
+        super().__init__(whole.targets[rows])
+        self.whole = whole
+        self.rows = OnDevices(rows)
+
+    def inputs(self, indices: Tensor) -> Tensor:
+        return self.whole.inputs(self.rows.on(indices.device)[indices])
+
+
+class OnDevices:
+    """A tensor that is copied to each device at most once."""
+
+    def __init__(self, tensor: Tensor) -> None:
+        self.tensor = tensor
+        self._copies = {tensor.device: tensor}
+
+    def on(self, device: torch.device) -> Tensor:
+        if device not in self._copies:
+            self._copies[device] = self.tensor.to(device)
+        return self._copies[device]
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class TaskStream:
+    """The tasks of a benchmark, in order, with what a run has to record about them.
+
+    Attributes:
+        name: What the data is called in results.
+        task_names: A name for each experience.
+        class_names: A name for each class, over all tasks.
+        fingerprint: A digest of all that decides the examples, apart from how many tasks there are.
+        preprocessing: How a file becomes a model's input, as JSON values.
+        task_labels: The label of each experience; by default its position.
+    """
+
+    name: str
+    train: Sequence[TaskData]
+    test: Sequence[TaskData]
+    valid: Sequence[TaskData] | None = None
+    input_shape: tuple[int, ...]
+    task_names: Sequence[str]
+    class_names: Sequence[str]
+    fingerprint: str
+    preprocessing: dict[str, Any]
+    task_labels: Sequence[int] | None = None
+
+    @property
+    def labels(self) -> list[int]:
+        return list(range(len(self.train)) if self.task_labels is None else self.task_labels)
+
+    def first(self, count: int) -> "TaskStream":
+        per_task = ("train", "test", "valid", "task_names", "task_labels")
+        kept = {name: value[:count] for name in per_task if (value := getattr(self, name)) is not None}
+        return dataclasses.replace(self, **kept)
+
+    def metadata(self) -> dict[str, Any]:
+        """What a model keeps of the data. Task labels are text here, as the keys of JSON must be."""
+        names: dict[str, str] = {}
+        classes: dict[str, set[int]] = {}
+        for label, name, task in zip(self.labels, self.task_names, self.train, strict=True):
+            names.setdefault(str(label), name)
+            classes.setdefault(str(label), set()).update(task.targets.unique().tolist())
+        return {
+            "task_names": names,
+            "task_classes": {label: sorted(present) for label, present in classes.items()},
+            "class_names": list(self.class_names),
+            "preprocessing": self.preprocessing,
+        }
+
+
+def stratified_split(targets: Tensor, share: float, generator: torch.Generator) -> tuple[Tensor, Tensor]:
+    """Rows to keep and rows to hold out, both in their old order. Each class keeps at least one row."""
+    held = torch.zeros(len(targets), dtype=torch.bool)
+    for label in targets.unique():
+        rows = (targets == label).nonzero()[:, 0]
+        count = min(max(round(share * len(rows)), 1), len(rows) - 1)
+        held[rows[torch.randperm(len(rows), generator=generator)[:count]]] = True
+    return (~held).nonzero()[:, 0], held.nonzero()[:, 0]

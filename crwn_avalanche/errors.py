@@ -1,0 +1,60 @@
+"""The error that bad input raises, and the checks that many arguments share."""
+
+import difflib
+import math
+import numbers
+import os
+from collections.abc import Collection
+from pathlib import Path
+
+
+class CRWNError(ValueError):
+    """Something the user can mend. The command line prints it without a traceback."""
+
+
+class NotApplicable(CRWNError):
+    """The model has nothing that this operation could work on."""
+
+
+def check_int(name: str, value: object, minimum: int = 1) -> None:
+    if isinstance(value, bool) or not isinstance(value, numbers.Integral) or int(value) < minimum:
+        raise CRWNError(f"{name} must be a whole number of at least {minimum}, not {value!r}")
+
+
+def check_number(name: str, value: object, *, zero: bool = False, below: float = math.inf) -> None:
+    """Require a finite number above zero (or at it, with ``zero``) and under ``below``."""
+    number = float(value) if isinstance(value, numbers.Real) and not isinstance(value, bool) else math.nan
+    if not (0 < number < below or (zero and number == 0)):
+        bounds = ("at least 0" if zero else "above 0") + (f" and below {below}" if below < math.inf else "")
+        raise CRWNError(f"{name} must be a finite number {bounds}, not {value!r}")
+
+
+def check_choice(name: str, value: object, choices: Collection[str]) -> None:
+    if not isinstance(value, str) or value not in choices:
+        raise CRWNError(f"{name} cannot be {value!r}. {suggest(value, choices)}")
+
+
+def suggest(word: object, choices: Collection[str]) -> str:
+    """A sentence with the nearest choice, or with all of them."""
+    close = difflib.get_close_matches(str(word), list(choices), n=1, cutoff=0.7)
+    return f"Did you mean {close[0]!r}?" if close else f"Choose from: {', '.join(choices)}."
+
+
+def memory_bytes() -> float:
+    """The machine's memory, or its container's limit. Infinite where the system does not tell."""
+    if not hasattr(os, "sysconf"):
+        return math.inf
+    total = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+    limit = Path("/sys/fs/cgroup/memory.max")
+    text = limit.read_text().strip() if limit.exists() else ""
+    return min(total, int(text)) if text.isdigit() else total
+
+
+def check_memory(what: str, size: float) -> None:
+    """Refuse, before it is allocated, something of ``size`` bytes that would fill half the memory."""
+    limit = memory_bytes() / 2
+    if size > limit:
+        raise CRWNError(
+            f"{what} would need {size / 2**30:,.1f} GiB, and the limit is half of this machine's memory "
+            f"({limit / 2**30:,.1f} GiB). Choose a smaller size."
+        )

@@ -1,0 +1,1 @@
+"""Using a trained model: routing, transfer and prediction."""

@@ -1,0 +1,1 @@
+"""Plain torch models, a file a method."""

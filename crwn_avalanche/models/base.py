@@ -1,0 +1,215 @@
+"""The contract that every model keeps."""
+
+import inspect
+import math
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from crwn_avalanche.errors import CRWNError, NotApplicable, check_int
+from crwn_avalanche.models.backbone import Backbone
+from crwn_avalanche.models.tasks import TaskModule, task_key, task_of_key
+from crwn_avalanche.recipes import Recipe
+from crwn_avalanche.seeding import generator
+
+
+class ContinualModel(TaskModule):
+    """A classifier with a state for each task. A method implements ``make_task`` and ``forward_task``.
+
+    Fixed matrices are buffers drawn from ``self.generator(...)``. Parameters outside ``tasks`` are shared
+    and train on every task, unless ``shared_parameters`` says otherwise.
+
+    Attributes:
+        independent_tasks: Whether a task's result is the same whatever else is learned, in any order.
+        needs_task_labels: False for a model that treats all tasks alike.
+        costly_encoding: Whether ``encode`` is dear enough that training should keep its results.
+        default_recipe: How the method is trained unless the user says otherwise.
+        arguments: What the constructor was given, from which a checkpoint builds the model again.
+        metadata: Names and preprocessing of the data, as JSON values; stored with the model.
+        router: What names the task when no label is given, if anything does.
+    """
+
+    independent_tasks: bool = True
+    needs_task_labels: bool = True
+    costly_encoding: bool = False
+    default_recipe: Recipe = Recipe()
+    arguments: dict[str, Any]
+
+    def __new__(cls, *args: Any, **kwargs: Any) -> Any:
+        model = super().__new__(cls)
+        bound = inspect.signature(cls.__init__).bind_partial(model, *args, **kwargs)
+        bound.apply_defaults()
+        arguments = {}
+        for name, value in list(bound.arguments.items())[1:]:
+            collects = bound.signature.parameters[name].kind is inspect.Parameter.VAR_KEYWORD
+            arguments.update(value if collects else {name: value})
+        model.__dict__["arguments"] = arguments
+        return model
+
+    def __init__(
+        self,
+        input_shape: Sequence[int] | int = (1, 28, 28),
+        num_classes: int = 10,
+        *,
+        seed: int = 0,
+        backbone: nn.Module | str | None = None,
+    ) -> None:
+        super().__init__()
+        self.input_shape = tuple(input_shape) if isinstance(input_shape, Iterable) else (input_shape,)
+        for size in self.input_shape:
+            check_int("each size in input_shape", size)
+        check_int("num_classes", num_classes, 2)
+        check_int("seed", seed, 0)
+        self.num_classes = num_classes
+        self.seed = seed
+        self.metadata: dict[str, Any] = {}
+        self.router: Any = None
+        # torch refuses an optimiser without parameters, and users build theirs before the first task.
+        self.placeholder = nn.Parameter(torch.empty(0), requires_grad=False)
+        self.backbone = None if backbone is None else Backbone(backbone, self.input_shape)
+        self.feature_shape = self.input_shape if self.backbone is None else self.backbone.output_shape
+        self.in_features = math.prod(self.feature_shape)
+        if self.backbone is not None:
+            self.costly_encoding = True
+
+    # What a method implements.
+
+    def make_task(self, generator: torch.Generator) -> nn.Module:
+        """A new task's state, on the CPU, with every random number drawn from ``generator``."""
+        raise NotImplementedError
+
+    def forward_task(self, features: Tensor, task: Any) -> Tensor:
+        """Logits ``(batch, classes)`` from what ``encode`` gave and one result of ``make_task``."""
+        raise NotImplementedError
+
+    # What a method may change.
+
+    def encode(self, x: Tensor) -> Tensor:
+        """The fixed first step, the same for all tasks: ``(batch, *input_shape)`` to ``(batch, n)``."""
+        if x.ndim < 2 or math.prod(x.shape[1:]) != math.prod(self.input_shape):
+            raise CRWNError(
+                f"the model takes batches of inputs of shape {self.input_shape}, but got a tensor of shape "
+                f"{tuple(x.shape)}. Build it with the input_shape of your data."
+            )
+        x = x.to(self.placeholder.dtype)
+        return x.flatten(1) if self.backbone is None else self.backbone(x.reshape(-1, *self.input_shape))
+
+    def shared_parameters(self) -> list[nn.Parameter]:
+        """The parameters outside the tasks that may train now."""
+        own = ("tasks.", "router.", "backbone.", "placeholder")
+        return [parameter for name, parameter in self.named_parameters() if not name.startswith(own)]
+
+    def finish_task(self, label: int) -> None:
+        """Drop what the task needed only for training. ``add_task`` brings it back."""
+
+    def penalty(self, labels: Sequence[int]) -> Tensor | None:
+        """What is added to the loss while these tasks train."""
+        return None
+
+    def vector_of(self, task: Any) -> Tensor:
+        """One result of ``make_task`` as a flat vector that can be compared with other tasks'."""
+        raise NotApplicable(f"{type(self).__name__} has no learned task vector to compare")
+
+    def parameters_per_task(self, label: int) -> int:
+        return sum(parameter.numel() for parameter in self.task(label).parameters())
+
+    # What every model gets.
+
+    @property
+    def device(self) -> torch.device:
+        return self.placeholder.device
+
+    def generator(self, *purpose: object) -> torch.Generator:
+        return generator(self.seed, *purpose)
+
+    def add_task(self, label: int) -> None:
+        """Make a task ready to train. A known task keeps what it has learned."""
+        if not self.has_task(label):
+            key = task_key(label)
+            task = self.make_task(self.generator("task", key))
+            self.tasks[key] = task.to(self.device, self.placeholder.dtype).train(self.training)
+
+    def remove_task(self, label: int) -> None:
+        """Forget a task, along with all that the router knows of it."""
+        self.task(label)
+        key = task_key(label)
+        del self.tasks[key]
+        if self.router is not None and self.router.has_task(label):
+            del self.router.tasks[key]
+
+    def task_parameters(self, label: int) -> list[nn.Parameter]:
+        """Everything that training on this task changes."""
+        return [*self.task(label).parameters(), *self.shared_parameters()]
+
+    def task_vector(self, label: int, *, initial: bool = False) -> Tensor:
+        """The task as a flat vector (for CRWN, its context), or with ``initial`` as it was before training."""
+        task = self.task(label)
+        if initial:
+            task = self.make_task(self.generator("task", task_key(label))).to(self.device)
+        return self.vector_of(task).detach().clone()
+
+    def task_state(self, label: int | None) -> dict[str, Tensor]:
+        """The part of ``state_dict`` that belongs to a task, or with None the shared part."""
+        return {key: value for key, value in self.state_dict().items() if task_of_key(key) == label}
+
+    def stored_bytes(self, label: int | None) -> int:
+        return sum(tensor.nbytes for tensor in self.task_state(label).values())
+
+    def forward(self, x: Tensor, task_labels: Tensor | int | None = None) -> Tensor:
+        """Logits ``(batch, classes)``, given one task label for the batch or one for each input.
+
+        A task that has not been learned gets logits of zero. Without labels the router decides.
+        """
+        if task_labels is None and self.router is not None:
+            return self.router(self, x)
+        return self.classify(self.encode(x), task_labels)
+
+    def classify(self, features: Tensor, task_labels: Tensor | int | None) -> Tensor:
+        """``forward`` from the result of ``encode``."""
+        if not self.needs_task_labels:
+            return self.forward_task(features, None)
+        if task_labels is None:
+            if len(self.tasks) > 1:
+                raise CRWNError("this model knows several tasks and has no router: call model(x, task_labels)")
+            task_labels = next(iter(self.task_labels), 0)
+        if not isinstance(task_labels, Iterable):
+            return self._logits(features, task_labels)
+        labels = torch.as_tensor(task_labels)
+        if labels.ndim and labels.shape != features.shape[:1]:
+            raise CRWNError(f"got task labels of shape {tuple(labels.shape)} for {len(features)} inputs")
+        present = labels.unique().tolist()
+        if len(present) <= 1:
+            return self._logits(features, next(iter(present), 0))
+        rows = [(labels == label).nonzero()[:, 0].to(features.device) for label in present]
+        parts = [self._logits(features[index], label) for index, label in zip(rows, present, strict=True)]
+        return torch.cat(parts)[torch.cat(rows).argsort()]
+
+    def _logits(self, features: Tensor, label: int) -> Tensor:
+        if not self.has_task(label):
+            return self.placeholder.new_zeros(len(features), self.num_classes)
+        return self.forward_task(features, self.task(label))
+
+    def _prepare_task(self, label: int, stored: Mapping[str, Tensor]) -> None:
+        self.add_task(label)
+        if not self.task(label).state_dict().keys() <= stored.keys():
+            self.finish_task(label)
+
+
+def start_training(model: ContinualModel, labels: Sequence[int]) -> list[nn.Parameter]:
+    """Add these tasks and freeze all others. Returns the parameters to optimise."""
+    for label in labels:
+        model.add_task(label)
+    trainable = list(dict.fromkeys(p for label in labels for p in model.task_parameters(label)))
+    model.requires_grad_(False)
+    for parameter in trainable:
+        parameter.requires_grad_(True)
+    return trainable
+
+
+def finish_training(model: ContinualModel, labels: Sequence[int]) -> None:
+    model.zero_grad()
+    for label in labels:
+        model.finish_task(label)
+    model.tasks.requires_grad_(True)

@@ -1,0 +1,102 @@
+"""How a task is trained: the one definition of loss, optimiser, schedule and budget."""
+
+import dataclasses
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from crwn_avalanche.errors import CRWNError, check_choice, check_int, check_number
+
+_OPTIMIZERS: dict[str, Any] = {
+    "rmsprop": torch.optim.RMSprop,
+    "adam": torch.optim.Adam,
+    "adamw": torch.optim.AdamW,
+    "sgd": torch.optim.SGD,
+}
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Recipe:
+    """The training of one task. The defaults are the paper's for CRWN.
+
+    Args:
+        optimizer: ``rmsprop``, ``adam``, ``adamw`` or ``sgd``. It starts afresh on every task.
+        lr: The learning rate, at its peak if there is a schedule.
+        first_task_lr: Another rate for the model's first task.
+        momentum: For ``sgd`` and ``rmsprop``.
+        schedule: ``constant``, or ``linear`` decay to zero over the task.
+        warmup_steps: Steps over which the rate first rises from zero.
+        steps: The budget of a task in steps; 1,000 if ``epochs`` is not given either.
+        epochs: The budget of a task in passes over its data.
+        loss: ``cross_entropy``, or ``square`` distance to the one-hot label.
+    """
+
+    optimizer: str = "rmsprop"
+    lr: float = 0.01
+    first_task_lr: float | None = None
+    momentum: float = 0.0
+    weight_decay: float = 0.0
+    schedule: str = "constant"
+    warmup_steps: int = 0
+    steps: int | None = None
+    epochs: int | None = None
+    batch_size: int = 128
+    loss: str = "cross_entropy"
+
+    def __post_init__(self) -> None:
+        check_choice("optimizer", self.optimizer, _OPTIMIZERS)
+        check_choice("schedule", self.schedule, ("constant", "linear"))
+        check_choice("loss", self.loss, ("cross_entropy", "square"))
+        check_number("lr", self.lr)
+        if self.first_task_lr is not None:
+            check_number("first_task_lr", self.first_task_lr)
+        check_number("momentum", self.momentum, zero=True, below=1)
+        check_number("weight_decay", self.weight_decay, zero=True)
+        check_int("warmup_steps", self.warmup_steps, 0)
+        check_int("batch_size", self.batch_size)
+        if self.momentum and self.optimizer.startswith("adam"):
+            raise CRWNError(f"momentum applies to sgd and rmsprop, not to {self.optimizer}")
+        if self.steps is None and self.epochs is None:
+            object.__setattr__(self, "steps", 1000)
+        if self.epochs is None:
+            check_int("steps", self.steps)
+        elif self.steps is None:
+            check_int("epochs", self.epochs)
+        else:
+            raise CRWNError("give the budget of a task in steps or in epochs, not in both")
+
+    def replace(self, **changes: Any) -> "Recipe":
+        """A copy with other values. A budget in steps takes the place of one in epochs, and the reverse."""
+        if changes.get("steps") is not None or changes.get("epochs") is not None:
+            changes = {"steps": None, "epochs": None, **changes}
+        return dataclasses.replace(self, **changes)
+
+    def total_steps(self, steps_per_epoch: int) -> int:
+        return self.steps or (self.epochs or 0) * steps_per_epoch
+
+    def peak_lr(self, first_task: bool) -> float:
+        return self.first_task_lr if first_task and self.first_task_lr else self.lr
+
+    def lr_factor(self, step: int, total_steps: int) -> float:
+        """The share of the peak rate at ``step``, counted from 0."""
+        if step < self.warmup_steps:
+            return (step + 1) / self.warmup_steps
+        if self.schedule == "constant":
+            return 1.0
+        return max(total_steps - step, 0) / max(total_steps - self.warmup_steps, 1)
+
+    def make_optimizer(self, parameters: Iterable[Tensor], first_task: bool = False) -> torch.optim.Optimizer:
+        extra = {"momentum": self.momentum} if self.momentum else {}
+        return _OPTIMIZERS[self.optimizer](
+            parameters, lr=self.peak_lr(first_task), weight_decay=self.weight_decay, **extra
+        )
+
+    def criterion(self, logits: Tensor, labels: Tensor) -> Tensor:
+        """The mean loss of ``logits (batch, classes)`` against ``labels (batch,)``."""
+        if self.loss == "cross_entropy":
+            return F.cross_entropy(logits, labels)
+        target = torch.zeros_like(logits).scatter_(1, labels[:, None], 1.0)
+        return (logits - target).square().sum(1).mean()

@@ -1,0 +1,1 @@
+"""Checkpoints and task files: safetensors with JSON, never a pickle."""
