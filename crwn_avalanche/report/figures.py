@@ -1,0 +1,121 @@
+"""Figures of accuracy and cost. Each function returns a matplotlib ``Figure`` and shows nothing."""
+
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+from matplotlib import colormaps
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.lines import Line2D
+from matplotlib.ticker import MaxNLocator
+
+from crwn_avalanche.report import style
+
+Matrix = Sequence[Sequence[float | None]]
+
+
+def accuracy_matrix_figure(matrix: Matrix, task_names: Sequence[str]) -> Figure:
+    """Row = after this task, column = on this task. What was not measured (None) is grey."""
+    figure, axes = style.new_axes(4.6, "Test accuracy (%)", "tested on", "after learning")
+    values = 100 * np.array(matrix, dtype=float)
+    measured = values[np.isfinite(values)]
+    # At least ten points of range, so that noise between tasks does not look like forgetting.
+    low = min(10 * math.floor(measured.min() / 10), 90) if measured.size else 0
+    draw_matrix(
+        axes, values, task_names[: len(values)], task_names[: values.shape[1]], "viridis", low, 100, 1
+    )
+    return figure
+
+
+def draw_matrix(
+    axes: Axes,
+    values: np.ndarray,
+    rows: Sequence[str],
+    columns: Sequence[str],
+    colours: str,
+    low: float,
+    high: float,
+    decimals: int,
+) -> None:
+    """A heat map with names and a colour bar, and with its numbers if they fit."""
+    scale = colormaps[colours].with_extremes(bad=style.FAINT)
+    image = axes.imshow(values, cmap=scale, vmin=low, vmax=high, interpolation="nearest", aspect="auto")
+    style.name_ticks(axes.xaxis, columns)
+    style.name_ticks(axes.yaxis, rows)
+    axes.spines[:].set_visible(False)
+    bar = axes.figure.colorbar(image, ax=axes, fraction=0.05, pad=0.03, aspect=30)
+    bar.outline.set_visible(False)  # type: ignore[operator]
+    bar.ax.tick_params(color=style.GREY, labelcolor=style.INK, labelsize=9)
+    if max(values.shape) <= (8 if max(map(len, rows)) <= 16 else 6):
+        for row, column in np.argwhere(np.isfinite(values)):
+            value = values[row, column]
+            dark = np.dot(scale((value - low) / (high - low))[:3], (0.3, 0.59, 0.11)) < 0.55
+            text = f"{round(value, decimals) + 0.0:.{decimals}f}"
+            size = 9 if len(values) <= 5 else 7
+            axes.text(column, row, text, ha="center", va="center", size=size, color="w" if dark else "k")
+
+
+def curves_figure(curves: Mapping[str, Sequence[float | None]], title: str, unit: str) -> Figure:
+    """Named series over the number of tasks learned. None leaves a gap."""
+    figure, axes = style.new_axes(3.4 + 0.2 * math.ceil(len(curves) / 2), title, "tasks learned", unit)
+    lines = []
+    for number, values in enumerate(curves.values()):
+        y = np.array(values, dtype=float)
+        size = 4 if np.isfinite(y).sum() <= 40 else 0
+        look = style.series_style(number)
+        lines += axes.plot(np.arange(1, len(y) + 1), y, linewidth=1.5, markersize=size, **look)
+    longest = max(map(len, curves.values()))
+    axes.set_xlim(0.5, longest + 0.5)
+    axes.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
+    axes.ticklabel_format(axis="y", useOffset=False)
+    axes.grid(axis="y", color=style.FAINT)
+    if unit.endswith("(%)"):
+        _percent_limits(axes)
+    if len(curves) > 1:
+        style.legend_below(figure, lines, list(curves))
+    return figure
+
+
+def cost_figure(points: Sequence[tuple[str, float, float, float | None]]) -> Figure:
+    """Accuracy against storage, from ``(name, bytes a task, accuracy, published accuracy or None)``."""
+    height = 3.4 + 0.2 * math.ceil((len(points) + 1) / 2)
+    figure, axes = style.new_axes(height, "Accuracy against storage", "bytes a task", "final accuracy (%)")
+    powers = [math.log10(size) for _, size, _, _ in points if size > 0]
+    first, last = (math.floor(min(powers)), math.floor(max(powers)) + 1) if powers else (1, 0)
+    ticks = {power: format_bytes(10**power) for power in range(first, last + 1)}
+    if len(powers) < len(points):
+        ticks[first - 1] = "0"  # a logarithmic axis has no zero, so it gets a place of its own
+    handles: list[Any] = []
+    for number, (_, size, accuracy, published) in enumerate(points):
+        x, look = math.log10(size) if size > 0 else first - 1, style.series_style(number)
+        handles += axes.plot(x, 100 * accuracy, linestyle="", markersize=7, zorder=3, **look)
+        if published is not None:
+            axes.plot(x, 100 * published, markersize=10, markerfacecolor="none", **look)
+    names = [point[0] for point in points]
+    if any(point[3] is not None for point in points):
+        handles.append(Line2D([], [], linestyle="", marker="o", markersize=9, mfc="none", color=style.GREY))
+        names.append("hollow: published")
+    axes.set_xticks(list(ticks), list(ticks.values()))
+    axes.set_xlim(min(ticks) - 0.2, max(ticks) + 0.2)
+    axes.grid(color=style.FAINT)
+    _percent_limits(axes)
+    style.legend_below(figure, handles, names)
+    return figure
+
+
+def format_bytes(size: float) -> str:
+    for unit in ("B", "kB", "MB"):
+        if size < 999.5:
+            return f"{size:.3g} {unit}"
+        size /= 1000
+    return f"{size:.3g} GB"
+
+
+def _percent_limits(axes: Axes) -> None:
+    """Show at least four points, and next to nothing outside 0 to 100."""
+    low, high = axes.dataLim.intervaly
+    if math.isfinite(low):
+        margin = max((high - low) * 0.08, (4 - (high - low)) / 2)
+        axes.set_ylim(max(low - margin, -margin / 3), min(high + margin, 100 + margin / 3))
