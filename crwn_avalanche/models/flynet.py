@@ -3,17 +3,17 @@
 from collections.abc import Sequence
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
+from crwn_avalanche.errors import check_int, check_memory
 from crwn_avalanche.models.base import ContinualModel
+from crwn_avalanche.models.encoders.sparse import paper_encoder
 from crwn_avalanche.models.tasks import TaskState
 
 
 class FlyNet(ContinualModel):
     """``y = α R (v ⊙ relu(Cx − mean(Cx)))``."""
 
-    index: Tensor
     readout: Tensor
 
     def __init__(
@@ -26,9 +26,10 @@ class FlyNet(ContinualModel):
         backbone: nn.Module | str | None = None,
     ) -> None:
         super().__init__(input_shape, num_classes, seed=seed, backbone=backbone)
+        check_int("expansion", expansion)
         self.units = expansion * self.in_features
-        draws = torch.rand(self.units, self.in_features, generator=self.generator("encoder"))
-        self.register_buffer("index", draws.topk(min(7, self.in_features)).indices)
+        check_memory(f"a model of {self.units:,} units", 4 * self.units * (3 * num_classes + 160))
+        self.encoder = paper_encoder(self.feature_shape, self.units, self.generator("encoder"))
         readout = torch.rand(num_classes, self.units, generator=self.generator("readout"))
         self.register_buffer("readout", (2 * readout - 1) * self.units**-0.5)
 
@@ -41,8 +42,12 @@ class FlyNet(ContinualModel):
 
     def hidden(self, features: Tensor) -> Tensor:
         """``relu(Cx)`` as ``(batch, units)``, from the result of ``encode``."""
-        sums = F.embedding_bag(self.index, features.T.contiguous(), mode="sum")
-        return sums.sub_(sums.mean(0)).relu_().T
+        return self.encoder(features)
+
+    def projection(self) -> Tensor:
+        """The dense ``C (units, inputs)``, with the subtraction of the mean folded in."""
+        return self.encoder.projection()
 
     def forward_task(self, features: Tensor, task: TaskState) -> Tensor:
-        return ((self.readout * self.vector_of(task)) @ self.hidden(features).T).T
+        # Scaling the read-out costs classes × units; scaling the activations would cost batch × units.
+        return self.encoder.read(features, self.readout * self.vector_of(task))

@@ -1,0 +1,126 @@
+"""Encoders whose units each add up a few inputs, and the kernel that makes them fast on a CPU."""
+
+import math
+from collections.abc import Iterator, Sequence
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from crwn_avalanche.errors import CRWNError, check_choice, check_memory
+from crwn_avalanche.models.encoders.base import Encoder, exporting
+
+# A tile of this many inputs by this many units is read out while it is still in the CPU's cache.
+_TILE_BATCH = 128
+_TILE_UNITS = 4096
+_LARGEST_DENSE = 2**26
+
+
+class SparseEncoder(Encoder):
+    """``relu(Cx)``, where row ``i`` of ``C`` is zero but for ``signs[i]`` at the columns ``index[i]``.
+
+    Attributes:
+        signs: None if all are +1.
+        offset: If not None, ``offset · x`` is subtracted from every input first.
+        kernel: ``sparse``, ``dense``, or ``auto``: sparse on a CPU and a dense product elsewhere.
+    """
+
+    index: Tensor
+    signs: Tensor | None
+    offset: Tensor | None
+    kernel = "auto"
+
+    def __init__(
+        self, inputs: int, index: Tensor, signs: Tensor | None = None, offset: Tensor | None = None
+    ) -> None:
+        super().__init__(len(index))
+        self.inputs = inputs
+        self.register_buffer("index", index.int())  # 32-bit indices take a third off the gathering
+        self.register_buffer("signs", signs)
+        self.register_buffer("offset", offset)
+        # glibc hands freed memory back to the system, and faults it in again on the next step, unless it
+        # has once seen a block this large freed. That costs a wide model a third of its time.
+        torch.empty(30 * 2**20, dtype=torch.uint8)
+
+    def forward(self, features: Tensor) -> Tensor:
+        if not self._tiled(features):
+            return self._plain(features)
+        return torch.cat([torch.cat(list(self._tiles(part))) for part in features.split(_TILE_BATCH)], 1).T
+
+    def read(self, features: Tensor, weights: Tensor) -> Tensor:
+        if not self._tiled(features):
+            return F.linear(self._plain(features), weights)
+        blocks = weights.split(_TILE_UNITS, 1)
+        results = []
+        for part in features.split(_TILE_BATCH):
+            products = [block @ tile for block, tile in zip(blocks, self._tiles(part), strict=True)]
+            results.append(sum(products[1:], products[0]).T)
+        return torch.cat(results)
+
+    def projection(self) -> Tensor:
+        check_memory(f"a dense matrix of {self.units:,} × {self.inputs:,}", 4 * self.units * self.inputs)
+        return self._matrix()
+
+    @property
+    def _dtype(self) -> torch.dtype:
+        return next(buffer.dtype for buffer in self.buffers() if buffer.is_floating_point())
+
+    def _matrix(self) -> Tensor:
+        signs = torch.ones_like(self.index, dtype=self._dtype) if self.signs is None else self.signs
+        matrix = signs.new_zeros(self.units, self.inputs).scatter_(1, self.index.long(), signs)
+        return matrix if self.offset is None else matrix.addr_(signs.sum(1), self.offset, alpha=-1)
+
+    def _tiled(self, features: Tensor) -> bool:
+        check_choice("kernel", self.kernel, ("auto", "sparse", "dense"))
+        if exporting() or not len(features):
+            return False
+        if self.kernel == "auto":
+            return features.device.type == "cpu" or self.units * self.inputs > _LARGEST_DENSE
+        return self.kernel == "sparse"
+
+    def _shifted(self, features: Tensor) -> Tensor:
+        x = features.to(self._dtype)
+        return x if self.offset is None else x - torch.mv(x, self.offset)[:, None]
+
+    def _tiles(self, features: Tensor) -> Iterator[Tensor]:
+        """The activations as ``(some units, batch)``: in this layout a unit is a sum of whole rows."""
+        table = self._shifted(features).T.contiguous()
+        taps = self.index.shape[1]
+        starts = torch.arange(0, _TILE_UNITS * taps, taps, dtype=torch.int32, device=table.device)
+        for first in range(0, self.units, _TILE_UNITS):
+            rows = slice(first, first + _TILE_UNITS)
+            index = self.index[rows]
+            signs = None if self.signs is None else self.signs[rows].flatten()
+            yield F.embedding_bag(
+                index.flatten(), table, starts[: len(index)], mode="sum", per_sample_weights=signs
+            ).relu_()
+
+    def _plain(self, features: Tensor) -> Tensor:
+        if not exporting():
+            return F.linear(features.to(self._dtype), self._matrix()).relu()
+        # A gather for each tap keeps the dense matrix out of the exported file.
+        x = features if self.offset is None else features - features @ self.offset[:, None]
+        taps = [x.index_select(1, column) for column in self.index.long().unbind(1)]
+        if self.signs is not None:
+            taps = [tap * sign for tap, sign in zip(taps, self.signs.unbind(1), strict=True)]
+        return sum(taps[1:], taps[0]).relu()
+
+
+def distinct(rows: int, count: int, choices: int, generator: torch.Generator) -> Tensor:
+    """``(rows, count)``: in each row a uniformly drawn subset of ``range(choices)``, by Floyd's method."""
+    drawn = torch.empty(rows, count, dtype=torch.int64)
+    for column, top in enumerate(range(choices - count, choices)):
+        draw = torch.randint(top + 1, (rows,), generator=generator)
+        drawn[:, column] = draw.masked_fill((drawn[:, :column] == draw[:, None]).any(1), top)
+    return drawn
+
+
+def paper_encoder(shape: Sequence[int], units: int, generator: torch.Generator) -> SparseEncoder:
+    """Each unit sums 7 distinct inputs, less the mean of that sum over all units."""
+    inputs = math.prod(shape)
+    if inputs < 2:
+        raise CRWNError("the paper's encoder needs at least 2 inputs. Use encoder='gaussian'.")
+    # Units that took all of a few inputs would be alike, and zero once their mean is subtracted.
+    index = distinct(units, min(7, inputs // 2), inputs, generator).sort().values
+    # The mean over the units is linear in x, so each input can give up its share before the sums.
+    return SparseEncoder(inputs, index, offset=index.flatten().bincount(minlength=inputs) / index.numel())
