@@ -39,6 +39,9 @@ class TaskState(nn.Module):
     def __getattr__(self, name: str) -> Any:  # so that type checkers accept any tensor's name
         return super().__getattr__(name)
 
+    def __getitem__(self, name: str) -> Tensor:
+        return getattr(self, name)
+
 
 class TaskModule(nn.Module):
     """Holds ``tasks``, and grows the ones that a ``state_dict`` brings when it is loaded."""

@@ -1,0 +1,65 @@
+"""Keeping the results of a costly encoder, so that an image is encoded once and not once an epoch."""
+
+import tempfile
+import weakref
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from crwn_avalanche.errors import memory_bytes
+from crwn_avalanche.models.base import ContinualModel
+
+_CHUNK = 128
+# Test sets come round again after every task, so small features are worth keeping for all of them.
+_KEPT_BYTES = 2**29
+
+
+class FeatureCache:
+    """Features of the data in use, and of earlier data up to 512 MiB. Too large for memory, they go to disk."""
+
+    def __init__(self) -> None:
+        self._features: weakref.WeakKeyDictionary[Any, Tensor] = weakref.WeakKeyDictionary()
+
+    def __reduce__(self) -> tuple:
+        return FeatureCache, ()
+
+    def encode(self, model: ContinualModel, batch: Sequence[Tensor]) -> Tensor:
+        """``model.encode(batch[0])``, looked up if the batch says where it came from."""
+        origin = getattr(batch, "origin", None) if model.costly_encoding else None
+        if origin is None or batch[0].requires_grad:
+            return model.encode(batch[0])
+        data, rows = origin
+        if data not in self._features:
+            self._evict()
+            self._features[data] = _encode_all(model, data)
+        return self._features[data].index_select(0, rows.cpu()).to(model.device, non_blocking=True)
+
+    def _evict(self) -> None:
+        """Drop the largest first: those are training sets, which do not come round again."""
+        while sum(features.nbytes for features in self._features.values()) > _KEPT_BYTES:
+            del self._features[max(self._features, key=lambda data: self._features[data].nbytes)]
+
+
+@torch.inference_mode(False)
+@torch.no_grad()
+def _encode_all(model: ContinualModel, data: Any) -> Tensor:
+    """In chunks that never vary, so that an image's features do not depend on the batch it is wanted in."""
+    features = torch.empty(0)
+    for start in range(0, len(data), _CHUNK):
+        rows = torch.arange(start, min(start + _CHUNK, len(data)), device=model.device)
+        chunk = model.encode(data.inputs(rows).to(model.device))
+        if not start:
+            features = _allocate(len(data), chunk)
+        features[start : start + _CHUNK] = chunk
+    return features
+
+
+def _allocate(count: int, like: Tensor) -> Tensor:
+    shape, size = (count, *like.shape[1:]), count * like[0].nbytes
+    if size <= memory_bytes() / 4:
+        return torch.empty(shape, dtype=like.dtype)
+    with tempfile.TemporaryFile() as file:
+        return torch.from_numpy(np.memmap(file, np.uint8, "w+", shape=size)).view(like.dtype).view(shape)

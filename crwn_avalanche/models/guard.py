@@ -1,0 +1,58 @@
+"""Catching labels out of range and numbers that are not finite, without making a GPU wait."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from crwn_avalanche.errors import CRWNError
+
+
+class Guard:
+    """On the CPU every check is immediate. On other devices faults are noted there, until ``settle``."""
+
+    def __init__(self) -> None:
+        self._pending: dict[str, Tensor] = {}
+
+    def labels(self, labels: Tensor, num_classes: int) -> Tensor:
+        """The labels as int64, safe to index with."""
+        if labels.ndim != 1 or labels.is_floating_point():
+            raise CRWNError(
+                f"labels must be whole numbers, one an example, not {labels.dtype} {[*labels.shape]}"
+            )
+        advice = (
+            f"out of range for a model of {num_classes} classes (0 to {num_classes - 1}): set num_classes"
+        )
+        if not _immediate(labels):
+            inside = labels.clamp(0, num_classes - 1)
+            self._note(f"a label is {advice}", (inside != labels).any())
+            return inside.long()
+        for extreme in map(int, labels.aminmax() if len(labels) else ()):
+            if not 0 <= extreme < num_classes:
+                raise CRWNError(f"the label {extreme} is {advice}")
+        return labels.long()
+
+    def inputs(self, x: Tensor) -> None:
+        self._finite(x.detach().sum(dtype=torch.float32), "the input holds NaN or infinity: check the data")
+
+    def loss(self, loss: Tensor) -> None:
+        self._finite(loss.detach().sum(), "the loss is NaN or infinite: try a lower learning rate")
+
+    def settle(self) -> None:
+        pending, self._pending = self._pending, {}
+        for message, failed in pending.items():
+            if failed:
+                raise CRWNError(message)
+
+    def _finite(self, value: Tensor, message: str) -> None:
+        if not _immediate(value):
+            self._note(message, ~value.isfinite())
+        elif not math.isfinite(value):
+            raise CRWNError(message)
+
+    def _note(self, message: str, failed: Tensor) -> None:
+        self._pending[message] = self._pending[message] | failed if message in self._pending else failed
+
+
+def _immediate(tensor: Tensor) -> bool:
+    return tensor.is_cpu

@@ -1,0 +1,34 @@
+"""What the fully connected methods share."""
+
+import itertools
+from collections.abc import Callable, Sequence
+
+import torch
+from torch import Tensor
+
+from crwn_avalanche.errors import check_int, check_memory
+
+
+def layer_shapes(inputs: int, width: int, depth: int, outputs: int) -> list[tuple[int, int]]:
+    """``(fan_out, fan_in)`` of each layer of a network with ``depth`` hidden layers."""
+    check_int("width", width)
+    check_int("depth", depth)
+    weights = width * (inputs + (depth - 1) * width + outputs)
+    check_memory(f"a network of width {width:,} and depth {depth:,}", 4 * weights)
+    return [(fan_out, fan_in) for fan_in, fan_out in itertools.pairwise([inputs, *[width] * depth, outputs])]
+
+
+def uniform(shape: Sequence[int], generator: torch.Generator) -> Tensor:
+    """``U(±1/√fan_in)``, as ``nn.Linear`` starts."""
+    return (2 * torch.rand(*shape, generator=generator) - 1) * shape[-1] ** -0.5
+
+
+def signs(shape: Sequence[int], generator: torch.Generator) -> Tensor:
+    return 2.0 * torch.randint(2, tuple(shape), generator=generator) - 1
+
+
+def through_layers(x: Tensor, count: int, layer: Callable[[int, Tensor], Tensor]) -> Tensor:
+    """Apply ``layer(i, x)`` for each of ``count`` layers, with a ReLU between them."""
+    for i in range(count):
+        x = layer(i, x.relu() if i else x)
+    return x
