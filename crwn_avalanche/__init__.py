@@ -21,6 +21,7 @@ _HOMES = {
     "MLP": "models.mtl",
     "RotationMNIST": "benchmarks.mnist",
     "AugmentMNIST": "benchmarks.mnist",
+    "SplitDigits": "benchmarks.mnist",
     "CRWN": "strategies.methods",
     "SupSup": "strategies.methods",
     "PSP": "strategies.methods",

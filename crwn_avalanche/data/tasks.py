@@ -70,7 +70,7 @@ class TaskStream:
         name: What the data is called in results.
         task_names: A name for each experience.
         class_names: A name for each class, over all tasks.
-        fingerprint: A digest of all that decides the examples, apart from how many tasks there are.
+        fingerprint: A digest that, with the task names, tells whether two streams hold the same examples.
         preprocessing: How a file becomes a model's input, as JSON values.
         task_labels: The label of each experience; by default its position.
     """

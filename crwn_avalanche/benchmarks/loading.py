@@ -1,0 +1,118 @@
+"""Batches from any Avalanche dataset: by slicing where that gives the same examples, else one by one."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+from avalanche.benchmarks.utils.flat_data import ConstantSequence, FlatData
+from torch import Tensor
+from torch.utils.data import DataLoader, TensorDataset, default_collate
+
+from crwn_avalanche.data.batches import Batches, Order, Selection
+from crwn_avalanche.data.tasks import TaskData
+from crwn_avalanche.errors import CRWNError
+
+
+def batches_of(
+    dataset: Any,
+    batch_size: int,
+    *,
+    seed: int | None = None,
+    drop_last: bool = False,
+    device: torch.device | str = "cpu",
+    **loader_arguments: Any,
+) -> Any:
+    """A loader of ``[x, y, task_labels]``, shuffled if there is a ``seed``. Both ways give one order.
+
+    ``loader_arguments``, such as ``num_workers``, serve datasets that must be read example by example.
+    """
+    order = Order(len(dataset), batch_size, seed, drop_last)
+    extras = [name for name, values in dataset._data_attributes.items() if values.use_in_getitem]
+    plain = set(extras) <= {"targets_task_labels"} and dataset.collate_fn is default_collate
+    selection = _selection(dataset._flat_data, dataset._flat_data._transform_groups.current_group)
+    if plain and selection is not None:
+        return Batches(selection, _task_labels(dataset) if extras else 0, order, device)
+    return _OneByOne(dataset, order, loader_arguments)
+
+
+def task_labels_in(experience: Any) -> list[int]:
+    """The task labels of an experience: 0 if it has none."""
+    labels = getattr(experience, "task_labels", None)
+    if labels is None:
+        labels = getattr(getattr(experience.dataset, "targets_task_labels", None), "uniques", [0])
+    return sorted({int(label) for label in labels})
+
+
+def check_not_empty(experience: Any) -> None:
+    if not len(experience.dataset):
+        raise CRWNError(f"experience {experience.current_experience} is empty: it has no examples")
+
+
+class _OneByOne:
+    """Not a ``DataLoader`` itself, or Lightning would put a padding sampler in the place of ours."""
+
+    def __init__(self, dataset: Any, order: Order, arguments: dict[str, Any]) -> None:
+        self.sampler = order
+        self.loader = DataLoader(dataset, batch_sampler=order, collate_fn=dataset.collate_fn, **arguments)
+
+    def __len__(self) -> int:
+        return len(self.sampler)
+
+    def __iter__(self) -> Iterator[list[Tensor]]:
+        for batch in self.loader:
+            yield with_task_labels(batch)
+
+
+def with_task_labels(batch: Sequence[Tensor]) -> Any:
+    return [*batch, torch.zeros(len(batch[0]), dtype=torch.long)] if len(batch) == 2 else batch
+
+
+class _Tensors(TaskData):
+    def __init__(self, x: Tensor, y: Tensor) -> None:
+        super().__init__(y)
+        self.x = x
+
+    def inputs(self, indices: Tensor) -> Tensor:
+        return self.x[indices.to(self.x.device)]
+
+
+def _selection(node: Any, group: str) -> Selection | None:
+    """See through Avalanche's subsets and concatenations. None if a transform or foreign data is inside."""
+    if isinstance(node, TaskData):
+        return Selection([node])
+    if type(node) is TensorDataset and len(node.tensors) == 2 and node.tensors[1].ndim == 1:
+        return Selection([_Tensors(*node.tensors)])
+    if not isinstance(node, FlatData):
+        return None
+    for name in ("_transform_groups", "_frozen_transform_groups"):
+        if hasattr(node, name) and getattr(node, name)[group] is not None:
+            return None
+    parts = [part for child in node._datasets if (part := _selection(child, group))]
+    if not parts or len(parts) < len(node._datasets):
+        return None
+    selection = parts[0] if len(parts) == 1 else _joined(parts)
+    if node._indices is None:
+        return selection
+    rows = torch.tensor([int(node._indices[i]) for i in range(len(node._indices))], dtype=torch.long)
+    rows = rows % sum(map(len, node._datasets))
+    return Selection(selection.sources, rows if selection.rows is None else selection.rows[rows])
+
+
+def _joined(parts: list[Selection]) -> Selection:
+    sources = [source for part in parts for source in part.sources]
+    if all(part.rows is None for part in parts):
+        return Selection(sources)
+    rows, start = [], 0
+    for part in parts:
+        size = sum(map(len, part.sources))
+        rows.append(start + (torch.arange(size) if part.rows is None else part.rows))
+        start += size
+    return Selection(sources, torch.cat(rows))
+
+
+def _task_labels(dataset: Any) -> Tensor | int:
+    values = dataset.targets_task_labels.data
+    if isinstance(values, ConstantSequence):
+        return int(values[0])
+    labels = torch.tensor([int(values[i]) for i in range(len(values))])
+    return int(labels[0]) if (labels == labels[0]).all() else labels

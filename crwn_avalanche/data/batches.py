@@ -1,0 +1,129 @@
+"""Batches cut from tensors, in an order that depends on nothing but a seed and the epoch."""
+
+import dataclasses
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from crwn_avalanche.data.tasks import TaskData
+from crwn_avalanche.seeding import derive_seed, generator
+
+
+def order_seed(seed: int, labels: Sequence[int], visit: int) -> int:
+    """The seed of one visit to a task: the same on any device, whatever was trained before."""
+    return derive_seed(seed, "order", sorted(labels), visit)
+
+
+class Order:
+    """The rows of each batch. With a ``seed``, every epoch is shuffled anew."""
+
+    def __init__(self, size: int, batch_size: int, seed: int | None = None, drop_last: bool = False) -> None:
+        self.size, self.batch_size, self.seed, self.drop_last = size, batch_size, seed, drop_last
+        self.epoch = 0
+
+    def set_epoch(self, epoch: int) -> None:
+        self.epoch = epoch
+
+    def __len__(self) -> int:
+        return self.size // self.batch_size if self.drop_last else -(-self.size // self.batch_size)
+
+    def rows(self, device: torch.device) -> Sequence[Tensor]:
+        """The next epoch."""
+        if self.seed is None:
+            rows = torch.arange(self.size)
+        else:
+            rows = torch.randperm(self.size, generator=generator(self.seed, self.epoch))
+        self.epoch += 1
+        return rows.to(device).split(self.batch_size)[: len(self)]
+
+    def __iter__(self) -> Iterator[list[int]]:
+        for rows in self.rows(torch.device("cpu")):
+            yield rows.tolist()
+
+
+class Batch(list):
+    """``[x, y, task_labels]``, with what is known of its origin for as long as nobody changes it."""
+
+    def __init__(
+        self,
+        tensors: Sequence[Tensor],
+        label: int | None = None,
+        origin: tuple[TaskData, Tensor] | None = None,
+    ) -> None:
+        super().__init__(tensors)
+        self._label, self._origin = label, origin
+        self._made = [(tensor, _version(tensor)) for tensor in tensors]
+
+    def _intact(self, position: int) -> bool:
+        tensor, version = self._made[position]
+        return self[position] is tensor and _version(tensor) == version
+
+    @property
+    def origin(self) -> tuple[TaskData, Tensor] | None:
+        """The data and the rows that ``x`` was fetched from."""
+        return self._origin if self._intact(0) else None
+
+
+def _version(tensor: Tensor) -> int:
+    return 0 if tensor.is_inference() else tensor._version
+
+
+def task_labels_of(batch: Sequence[Any]) -> Any:
+    """One label if the loader knows it, which spares a GPU the wait for a look at the tensor."""
+    if isinstance(batch, Batch) and batch._label is not None and batch._intact(-1):
+        return batch._label
+    return batch[-1]
+
+
+@dataclasses.dataclass
+class Selection:
+    """Examples picked from ``sources`` laid end to end: all of them if ``rows`` is None."""
+
+    sources: list[TaskData]
+    rows: Tensor | None = None
+
+    @property
+    def targets(self) -> Tensor:
+        targets = torch.cat([source.targets for source in self.sources])
+        return targets if self.rows is None else targets[self.rows]
+
+
+class Batches:
+    """The fast loader: ``[x, y, task_labels]`` on ``device``, with no work done example by example."""
+
+    def __init__(
+        self,
+        selection: Selection,
+        task_labels: Tensor | int,
+        order: Order,
+        device: torch.device | str = "cpu",
+    ) -> None:
+        self.selection, self.task_labels, self.device = selection, task_labels, torch.device(device)
+        self.sampler = order  # under this name Lightning tells it the epoch
+
+    def __len__(self) -> int:
+        return len(self.sampler)
+
+    def __iter__(self) -> Iterator[Batch]:
+        selection, device = self.selection, self.device
+        picked = None if selection.rows is None else selection.rows.to(device)
+        targets = selection.targets.to(device)
+        label = self.task_labels if isinstance(self.task_labels, int) else None
+        labels = torch.as_tensor(self.task_labels, device=device).expand(len(targets))
+        for rows in self.sampler.rows(device):
+            indices = rows if picked is None else picked[rows]
+            if len(selection.sources) == 1:
+                x, origin = selection.sources[0].inputs(indices), (selection.sources[0], indices)
+            else:
+                x, origin = self._from_several(indices), None
+            yield Batch([x.to(device, non_blocking=True), targets[rows], labels[rows]], label, origin)
+
+    def _from_several(self, indices: Tensor) -> Tensor:
+        ordered, places = indices.sort()
+        starts = torch.tensor([0, *map(len, self.selection.sources)], device=indices.device).cumsum(0)
+        counts = torch.searchsorted(ordered, starts).diff().tolist()
+        parts = zip(self.selection.sources, ordered.split(counts), starts, strict=False)
+        x = torch.cat([source.inputs(rows - start) for source, rows, start in parts if len(rows)])
+        return x.to(indices.device)[places.argsort()]
