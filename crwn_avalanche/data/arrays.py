@@ -1,0 +1,207 @@
+"""Examples held in arrays, tensors and torch datasets."""
+
+import hashlib
+import math
+import unicodedata
+from typing import Any
+
+import numpy as np
+import torch
+from PIL import Image
+from torch import Tensor
+from torch.utils.data import IterableDataset, TensorDataset
+
+from crwn_avalanche.data.images import pixels_of
+from crwn_avalanche.data.options import Options
+from crwn_avalanche.data.preprocessing import conform
+from crwn_avalanche.data.sources import OneByOne, Source, chunks, typical_shape
+from crwn_avalanche.errors import CRWNError
+from crwn_avalanche.seeding import derive_seed, seeded
+
+_SLACK = 1e-3  # rounding in a blur or a resize takes pixels slightly out of [0, 1]
+
+
+def _channels_first(batch: np.ndarray, last: bool | None, where: str) -> np.ndarray:
+    if batch.dtype.kind not in "buif":
+        raise CRWNError(f"{where} must hold numbers, not values of type {batch.dtype}")
+    if not 2 <= batch.ndim <= 4 or 0 in batch.shape[1:]:
+        raise CRWNError(f"{where} has examples of shape {batch.shape[1:]}; they must be vectors or images")
+    if batch.ndim < 4:
+        return batch if batch.ndim == 2 else batch[:, None]
+    if last is None:
+        first, last = batch.shape[1] <= 4, batch.shape[3] <= 4
+        if first == last:
+            raise CRWNError(
+                f"{where} has images of shape {batch.shape[1:]}, and either end could be the channels. "
+                "Set channels_last to true or false."
+            )
+    return batch.transpose(0, 3, 1, 2) if last else batch
+
+
+class _Survey:
+    """What one pass over the values finds: their digest, and which of them means white."""
+
+    def __init__(self, where: str) -> None:
+        self.where = where
+        self.hash = hashlib.sha256()
+        self.low, self.high, self.whole = math.inf, -math.inf, True
+        self.types: set[str] = set()
+
+    def add(self, batch: np.ndarray, first_row: int) -> None:
+        values = _floats(batch).numpy()
+        finite = np.isfinite(values).reshape(len(values), -1).all(1)
+        if not finite.all():
+            raise CRWNError(f"example {first_row + finite.argmin()} of {self.where} holds NaN or infinity")
+        self.hash.update(np.ascontiguousarray(batch).tobytes())
+        self.low, self.high = min(self.low, values.min()), max(self.high, values.max())
+        self.whole = self.whole and (batch.dtype.kind != "f" or bool((values == values.round()).all()))
+        self.types.add(batch.dtype.name)
+
+    def white(self, options: Options, images: bool) -> float | None:
+        """None for values that are no pixels: features, or images that were normalised before."""
+        if len(self.types) > 1 and self.types & {"uint8", "uint16"}:
+            raise CRWNError(f"{self.where} mixes examples of the types {sorted(self.types)}. Use one type.")
+        if options.max_value is not None:
+            return options.max_value
+        if self.types == {"uint8"}:
+            return 255
+        if not images or self.low < -_SLACK:
+            return None
+        if self.types == {"uint16"}:
+            return 65535
+        if self.high <= 1 + _SLACK:
+            return 1
+        if self.whole and 128 <= self.high <= 255:
+            return 255
+        raise CRWNError(
+            f"{self.where} has values from {self.low:g} to {self.high:g}, which do not say what white is. "
+            "Set max_value, for example to 255."
+        )
+
+
+class ArraySource(Source):
+    """Examples along the first axis of an array, or of anything with ``shape`` that is indexed like one."""
+
+    def __init__(self, values: Any, labels: Any, options: Options, where: str) -> None:
+        self.values, self.options, self.where = values, options, where
+        self.labels = as_labels(labels, where)
+        if values.shape[:1] != self.labels.shape:
+            raise CRWNError(f"{where} has {len(self.labels)} labels for inputs of shape {values.shape}")
+        self.shape = self._raw(np.arange(1)).shape[1:]
+        survey = _Survey(where)
+        for run in chunks(len(self.labels), self.shape):
+            survey.add(self._raw(np.arange(run.start, run.stop)), run.start)
+        self.white = survey.white(options, len(self.shape) == 3)
+        self.pixels = self.white is not None and len(self.shape) == 3
+        self.digest = f"{survey.hash.hexdigest()} {self.shape} {self.white}"
+
+    def _raw(self, rows: np.ndarray) -> np.ndarray:
+        return _channels_first(as_array(self.values[rows]), self.options.channels_last, self.where)
+
+    def read(self, rows: np.ndarray, shape: tuple[int, ...]) -> Tensor:
+        batch = torch.empty(len(rows), *shape)
+        for run in chunks(len(rows), self.shape):
+            batch[run] = conform(_floats(self._raw(rows[run])) / (self.white or 1), shape, self.where)
+        return batch
+
+
+class DatasetSource(OneByOne):
+    """A dataset of ``(input, label, ...)``. If it draws random numbers, each example keeps one draw."""
+
+    def __init__(self, dataset: Any, options: Options, seed: int, where: str) -> None:
+        self.dataset, self.options, self.seed, self.where = dataset, options, seed, where
+        survey, labels, shapes = _Survey(where), [], []
+        for row in range(len(dataset)):
+            batch, label = self._item(row)
+            survey.add(batch, row)
+            labels.append(as_array(label).tolist())
+            shapes.append(batch.shape[1:])
+            if len(shapes[-1]) != len(shapes[0]):
+                raise CRWNError(f"example {row} of {where} has shape {shapes[-1]}, but the first {shapes[0]}")
+        self.labels = as_labels(labels, where)
+        self.shape = typical_shape(shapes)
+        self.white = survey.white(options, len(self.shape) == 3)
+        self.pixels = self.white is not None and len(self.shape) == 3
+        self.digest = f"{survey.hash.hexdigest()} {self.shape} {self.white}"
+
+    def _item(self, row: int) -> tuple[np.ndarray, Any]:
+        with seeded(derive_seed(self.seed, "example", row)):
+            item = self.dataset[row]
+        where = f"example {row} of {self.where}"
+        if not isinstance(item, tuple | list) or len(item) < 2:
+            raise CRWNError(f"{where} must be a pair (input, label), not a {type(item).__name__}")
+        if isinstance(item[0], Image.Image):
+            return pixels_of(item[0], where).numpy()[None] * (self.options.max_value or 1), item[1]
+        return _channels_first(as_array(item[0])[None], self.options.channels_last, where), item[1]
+
+    def example(self, row: int) -> Tensor:
+        return _floats(self._item(row)[0][0]) / (self.white or 1)
+
+
+def source_of(data: Any, options: Options, seed: int, where: str) -> Source:
+    """A source from a pair ``(inputs, labels)`` or from a dataset."""
+    if type(data) is TensorDataset and len(data.tensors) > 1:
+        data = data.tensors[:2]
+    if is_pair(data):
+        inputs, labels = data
+        if hasattr(inputs, "shape"):
+            return ArraySource(inputs, labels, options, where)
+        if len(inputs) != len(labels):
+            raise CRWNError(f"{where} has {len(labels)} labels for {len(inputs)} inputs")
+        data = list(zip(inputs, labels, strict=True))
+    indexed = hasattr(data, "__getitem__") and hasattr(data, "__len__")
+    if not indexed or isinstance(data, IterableDataset | str | dict | Tensor | np.ndarray):
+        raise CRWNError(
+            f"{where} must be a tuple (inputs, labels) or a dataset with a length and indices, "
+            f"not a {type(data).__name__}"
+        )
+    return DatasetSource(data, options, seed, where)
+
+
+def is_pair(data: Any) -> bool:
+    """Whether this is ``(inputs, labels)``, and not two tasks."""
+    if not isinstance(data, tuple | list) or len(data) != 2:
+        return False
+    return hasattr(data[0], "shape") or (isinstance(data, tuple) and isinstance(data[0], list))
+
+
+def is_example(data: Any) -> bool:
+    """Whether this is ``(input, label, ...)`` with a single label, and not a task."""
+    if not isinstance(data, tuple | list) or len(data) < 2:
+        return False
+    return np.isscalar(data[1]) or getattr(data[1], "ndim", None) == 0
+
+
+def as_array(values: Any) -> np.ndarray:
+    if isinstance(values, Tensor):
+        return (values.float() if values.dtype == torch.bfloat16 else values).numpy(force=True)
+    return np.asarray(values)
+
+
+def as_labels(values: Any, where: str) -> np.ndarray:
+    """One label for each example, as int64 or as text."""
+    try:
+        labels = as_array(values)
+        labels = np.array(labels.tolist()) if labels.dtype == object else labels
+        labels = np.char.decode(labels, "utf-8") if labels.dtype.kind == "S" else labels
+    except ValueError as error:
+        raise CRWNError(f"cannot read the labels of {where}: {error}") from None
+    labels = labels[:, 0] if labels.shape[1:] == (1,) else labels
+    if labels.size == 0:
+        raise CRWNError(f"{where} has no examples")
+    if labels.ndim != 1:
+        raise CRWNError(
+            f"{where} has labels of shape {labels.shape}, but needs one for each example. "
+            "For one-hot labels, take argmax(1)."
+        )
+    if labels.dtype.kind == "U":
+        return np.array([unicodedata.normalize("NFC", label) for label in labels.tolist()])
+    if labels.dtype.kind not in "buif":
+        raise CRWNError(f"the labels of {where} must all be whole numbers or all be text")
+    if labels.dtype.kind == "f" and (bad := ~np.isfinite(labels) | (labels != labels.round())).any():
+        raise CRWNError(f"label {bad.argmax()} of {where} is {labels[bad][0]}, not a whole number or text")
+    return labels.astype(np.int64)
+
+
+def _floats(values: np.ndarray) -> Tensor:
+    return torch.from_numpy(values.astype(np.float32, order="C"))

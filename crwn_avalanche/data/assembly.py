@@ -1,0 +1,184 @@
+"""From users' tasks to a ``TaskStream``: splits, one class vocabulary, one input shape, a memory budget."""
+
+import hashlib
+import json
+import math
+import warnings
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from crwn_avalanche.data.images import natural_key
+from crwn_avalanche.data.options import Options, several
+from crwn_avalanche.data.preprocessing import Preprocessing
+from crwn_avalanche.data.sources import KeptTask, Part, StreamedTask, Tasks, typical_shape
+from crwn_avalanche.data.tasks import TaskData, TaskStream, stratified_split
+from crwn_avalanche.data.transformed import Steps, Transformed
+from crwn_avalanche.errors import CRWNError
+from crwn_avalanche.seeding import derive_seed, generator
+
+# The values of the built-in streams. They are not measured on the user's data, because a context fits only
+# a model whose inputs are normalised like its own.
+_PIXEL_MEAN, _PIXEL_STD = 0.1307, 0.3081
+
+
+def build_stream(
+    name: str, tasks: Tasks, options: Options, transforms: Mapping[str, Steps] | None = None
+) -> TaskStream:
+    """With ``transforms``, ``tasks`` holds the one base task from which each of them makes its own."""
+    if not tasks:
+        raise CRWNError("the data has no tasks")
+    tasks = {task: _complete(task, parts, options) for task, parts in tasks.items()}
+    if len({"valid" in parts for parts in tasks.values()}) > 1:
+        lacking = [task for task, parts in tasks.items() if "valid" not in parts]
+        raise CRWNError(f"only some tasks have validation data: {lacking} do not. Set validation_size.")
+    class_names = _class_names(tasks, options)
+    preprocessing = _preprocessing(tasks, options)
+    if transforms is not None:
+        tasks = _transform(tasks, transforms, options.seed, preprocessing.shape)
+
+    digest = hashlib.sha256(
+        json.dumps([class_names, preprocessing.to_json(), options.return_task_id]).encode()
+    )
+    budget = options.memory_mb * 2**20
+    splits: dict[str, list[TaskData]] = {}
+    for split in ("test", "valid", "train"):  # tests are read after every task, so they get memory first
+        for task, parts in tasks.items():
+            if (part := parts.get(split)) is None:
+                continue
+            targets = _targets(part, class_names, options)
+            digest.update(json.dumps([task, split, part.source.digest]).encode())
+            digest.update(part.rows.tobytes() + targets.numpy().tobytes())
+            data: TaskData = StreamedTask(part, targets, preprocessing)
+            if 4 * len(targets) * math.prod(preprocessing.shape) <= budget:
+                data = KeptTask(part, targets, preprocessing)
+                budget -= data.values.tensor.nbytes
+            splits.setdefault(split, []).append(data)
+    return TaskStream(
+        name=name,
+        train=splits["train"],
+        test=splits["test"],
+        valid=splits.get("valid"),
+        input_shape=preprocessing.shape,
+        task_names=list(tasks),
+        class_names=class_names,
+        fingerprint=digest.hexdigest()[:16],
+        preprocessing=preprocessing.to_json(),
+        task_labels=None if options.return_task_id else [0] * len(tasks),
+    )
+
+
+def _complete(task: str, parts: dict[str, Part], options: Options) -> dict[str, Part]:
+    """Hold out of the training data the splits that the task lacks."""
+    if "train" not in parts:
+        raise CRWNError(f"task {task!r} has no training data, only {next(iter(parts.values())).source.where}")
+    learned = set(np.unique(parts["train"].labels).astype(str).tolist())
+    for part in parts.values():
+        if strangers := set(np.unique(part.labels).astype(str).tolist()) - learned:
+            raise CRWNError(
+                f"{part.source.where} has the class {min(strangers)!r}, "
+                f"but the training data of task {task!r} does not"
+            )
+    parts = dict(parts)
+    # Runs with different seeds are scored on the same test examples. The draw ignores the task, so that
+    # tasks made from the same images hold out the same ones.
+    for split, share, seed in (
+        ("test", options.test_size, 0),
+        ("valid", options.validation_size, options.seed),
+    ):
+        if split in parts or not share:
+            continue
+        train = parts["train"]
+        # Classes by first appearance, so that the draw is the same however their labels are spelled.
+        _, first, inverse = np.unique(train.labels, return_index=True, return_inverse=True)
+        kept, held = stratified_split(torch.from_numpy(first[inverse]), share, generator(seed, split))
+        if len(held) == 0:
+            raise CRWNError(
+                f"task {task!r} has one example of each class, so none can be held out as {split} data"
+            )
+        parts["train"], parts[split] = (Part(train.source, train.rows[rows.numpy()]) for rows in (kept, held))
+    return parts
+
+
+def _class_names(tasks: Tasks, options: Options) -> list[str]:
+    if options.class_names is None:
+        found = {str(label) for parts in tasks.values() for label in np.unique(parts["train"].labels)}
+        names = sorted(found, key=natural_key)
+    else:
+        names = [str(name) for name in options.class_names]
+        if isinstance(options.class_names, str) or len(set(names)) < len(names):
+            raise CRWNError(f"class_names must be a list of different names, not {options.class_names!r}")
+    if len(names) < 2:
+        raise CRWNError(f"the data needs at least two classes, but has only {names}")
+    return names
+
+
+def _targets(part: Part, class_names: Sequence[str], options: Options) -> Tensor:
+    present, inverse = np.unique(part.labels, return_inverse=True)
+    numbered = options.class_names is not None and present.dtype.kind == "i"
+    positions = {str(position) if numbered else name: position for position, name in enumerate(class_names)}
+    for label in present.tolist():
+        if str(label) not in positions:
+            raise CRWNError(
+                f"{part.source.where} has the label {label!r}, for which class_names has no class"
+            )
+    return torch.tensor([positions[str(label)] for label in present.tolist()])[torch.from_numpy(inverse)]
+
+
+def _preprocessing(tasks: Tasks, options: Options) -> Preprocessing:
+    first, *others = (part.source for parts in tasks.values() for part in parts.values())
+    for source in others:
+        if source.shape != first.shape and 1 in (len(source.shape), len(first.shape)):
+            raise CRWNError(
+                f"{source.where} has examples of shape {source.shape}, but {first.where} {first.shape}"
+            )
+        if source.pixels != first.pixels:
+            plain, signed = (first, source) if first.pixels else (source, first)
+            raise CRWNError(
+                f"{plain.where} holds pixels, but {signed.where} has negative values, as if normalised. "
+                "Bring both to one scale, and set max_value."
+            )
+    shape = typical_shape([parts["train"].source.shape for parts in tasks.values()])
+    if len(shape) == 3:
+        shape = (options.channels or shape[0], *_image_size(shape[1], shape[2], options))
+    elif options.size is not None or options.channels is not None:
+        raise CRWNError(f"size and channels are for images, but {first.where} holds vectors")
+    mean, std = (
+        (_PIXEL_MEAN, _PIXEL_STD) if first.pixels and options.mean is options.std is None else (0.0, 1.0)
+    )
+    return Preprocessing(
+        shape,
+        several(mean if options.mean is None else options.mean),
+        several(std if options.std is None else options.std),
+        first.pixels,
+    )
+
+
+def _image_size(height: int, width: int, options: Options) -> tuple[int, int]:
+    if options.size is not None:
+        sides = several(options.size)
+        return sides[0], sides[-1]
+    scale = min(1.0, options.max_size / max(height, width))
+    size = max(1, round(height * scale)), max(1, round(width * scale))
+    if scale < 1:
+        warnings.warn(
+            f"images of about {height} x {width} pixels are shrunk to {size[0]} x {size[1]}. "
+            "Set size to choose for yourself; a pretrained backbone wants about 224.",
+            stacklevel=2,
+        )
+    return size
+
+
+def _transform(tasks: Tasks, transforms: Mapping[str, Steps], seed: int, shape: tuple[int, ...]) -> Tasks:
+    if len(tasks) != 1:
+        raise CRWNError(f"the base of the transforms must be one task, but it has the tasks {list(tasks)}")
+    (base,) = tasks.values()
+    return {
+        name: {
+            split: Part(Transformed(part, name, steps, derive_seed(seed, name, split), shape), part.rows)
+            for split, part in base.items()
+        }
+        for name, steps in transforms.items()
+    }

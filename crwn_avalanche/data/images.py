@@ -1,0 +1,148 @@
+"""Finding image files and decoding them."""
+
+import os
+import re
+import unicodedata
+import warnings
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+
+import numpy as np
+import torch
+from PIL import Image, ImageOps, UnidentifiedImageError
+from torch import Tensor
+
+from crwn_avalanche.data.preprocessing import on_white
+from crwn_avalanche.errors import CRWNError
+
+MAX_PIXELS = 64_000_000
+
+_FORMATS = ("PNG", "JPEG", "BMP", "WEBP", "TIFF", "GIF", "PPM")
+_FORMAT_NAMES = "PNG, JPEG, BMP, WebP, TIFF, GIF or PGM/PPM"
+IMAGE_SUFFIXES = frozenset(
+    {".png", ".jpg", ".jpeg", ".jpe", ".jfif", ".bmp", ".webp", ".tif", ".tiff", ".gif", ".pgm", ".ppm"}
+    # Pictures that we cannot decode: leaving them out would change the data, so they are errors.
+    | {".heic", ".heif", ".avif", ".jxl", ".jp2", ".svg", ".dcm", ".dng", ".cr2", ".nef"}
+)
+_CLUTTER = {"thumbs.db", "ehthumbs.db", "desktop.ini", "__macosx"}
+
+
+def natural_key(name: str) -> tuple:
+    """Orders ``task2`` before ``task10`` and ``-5`` before ``3``, alike on every system."""
+    name = unicodedata.normalize("NFC", name)
+    if re.fullmatch(r"-?[0-9]+(\.[0-9]+)?", name):
+        return ("", float(name)), name
+    parts = re.split(r"([0-9]+)", name.casefold())
+    return tuple(int(part) if position % 2 else part for position, part in enumerate(parts)), name
+
+
+def find_files(folder: Path, suffixes: frozenset[str] = IMAGE_SUFFIXES) -> list[Path]:
+    """The files under a folder that have one of these suffixes, in natural order. Others get a warning."""
+    found: list[Path] = []
+    left_out: list[Path] = []
+
+    def visit(place: Path, above: Sequence[Path]) -> None:
+        if place.resolve() in above:
+            raise CRWNError(f"{place} is a link to a folder that contains it")
+        try:
+            with os.scandir(place) as listing:
+                entries = [entry for entry in listing if not _is_clutter(entry.name, suffixes)]
+        except OSError as error:
+            raise CRWNError(f"cannot read the folder {place}: {error.strerror}") from None
+        if above and not entries:
+            left_out.append(place)
+        for entry in sorted(entries, key=lambda entry: natural_key(entry.name)):
+            path = place / entry.name
+            if entry.is_dir():
+                visit(path, [*above, place.resolve()])
+            else:
+                wanted = path.suffix.lower() in suffixes and not entry.name.startswith(".")
+                (found if wanted else left_out).append(path)
+
+    visit(folder, [])
+    if left_out:
+        names = ", ".join(str(path.relative_to(folder)) for path in left_out[:10])
+        more = f" and {len(left_out) - 10:,} more" if len(left_out) > 10 else ""
+        warnings.warn(
+            f"in {folder}, left out as empty, hidden or of another kind: {names}{more}", stacklevel=2
+        )
+    return found
+
+
+def _is_clutter(name: str, suffixes: frozenset[str]) -> bool:
+    """What operating systems and tools leave behind. A hidden picture is the user's, and is reported."""
+    hidden = name.startswith(".") and Path(name).suffix.lower() not in suffixes
+    return hidden or name.startswith("._") or name.lower() in _CLUTTER
+
+
+@contextmanager
+def open_image(path: Path) -> Iterator[Image.Image]:
+    """Read a file's header. Whatever fails here or within the block is reported with the file's name."""
+    if not path.is_file():
+        raise CRWNError(f"{path} is not a file" if path.exists() else f"{path} does not exist")
+    too_large = f"{path} has more than the limit of {MAX_PIXELS:,} pixels. Scale it down."
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore", Image.DecompressionBombWarning)  # our own limit is lower
+            opened = Image.open(path, formats=_FORMATS)
+        with opened as image:
+            if image.width * image.height > MAX_PIXELS:
+                raise CRWNError(too_large)
+            # Cameras append previews to a JPEG (MPO); its first frame is the photograph.
+            if image.format != "MPO" and getattr(image, "is_animated", False):
+                raise CRWNError(f"{path} holds several frames or pages. Save each as a file of its own.")
+            yield image
+    except CRWNError:
+        raise
+    except Image.DecompressionBombError:
+        raise CRWNError(too_large) from None
+    except UnidentifiedImageError:
+        cause = "is empty" if path.stat().st_size == 0 else f"is damaged, or is not a {_FORMAT_NAMES} image"
+        raise CRWNError(f"{path} {cause}") from None
+    except (OSError, ValueError, SyntaxError, EOFError, TypeError) as error:  # Pillow raises all of these
+        raise CRWNError(f"cannot read the image {path}: {error}") from None
+
+
+def is_grey(image: Image.Image) -> bool:
+    if image.mode in ("P", "PA"):
+        palette = image.getpalette() or []
+        return palette[0::3] == palette[1::3] == palette[2::3]
+    return Image.getmodebase(image.mode) == "L"
+
+
+def read_image(path: Path) -> Tensor:
+    """A file as ``(1 or 3, height, width)`` in [0, 1], upright, with transparent parts on white."""
+    with open_image(path) as image:
+        ImageOps.exif_transpose(image, in_place=True)
+        return pixels_of(image, str(path))
+
+
+def pixels_of(image: Image.Image, where: str) -> Tensor:
+    # Pillow's own conversion of deep images clips them at 255.
+    if image.mode.startswith("I;16") or (image.mode == "I" and image.format == "PPM"):
+        return torch.from_numpy(np.array(image, dtype=np.float32))[None] / 65535
+    if image.mode in ("I", "F"):
+        values = torch.from_numpy(np.array(image, dtype=np.float32))[None]
+        if image.mode == "I" or not 0 <= values.min() <= values.max() <= 1:
+            raise CRWNError(
+                f"{where} holds signed or 32-bit values from {values.min():g} to {values.max():g}, which "
+                "do not say what white is. Save it with 8 or 16 unsigned bits, or as floats from 0 to 1."
+            )
+        return values
+    grey = is_grey(image)
+    if not image.has_transparency_data:
+        return _planes(image.convert("L" if grey else "RGB"))
+    planes = _planes(image.convert("RGBA"))
+    alpha = planes[3:]
+    values = on_white(planes[: 1 if grey else 3], alpha)
+    if values.min() > 0.999 and alpha.min() < alpha.max():
+        raise CRWNError(
+            f"{where} is white on a transparent ground, so it would be blank. Give it a background."
+        )
+    return values
+
+
+def _planes(image: Image.Image) -> Tensor:
+    values = np.asarray(image).reshape(image.height, image.width, -1).transpose(2, 0, 1)
+    return torch.from_numpy(values.astype(np.float32, order="C")).div_(255)

@@ -1,0 +1,162 @@
+"""Tasks from ``.npz`` files, whose inputs stay on disk and are read row by row."""
+
+import math
+import os
+import shutil
+import struct
+import tempfile
+import unicodedata
+import warnings
+import weakref
+import zipfile
+import zlib
+from pathlib import Path
+
+import numpy as np
+
+from crwn_avalanche.data.arrays import ArraySource, as_labels
+from crwn_avalanche.data.images import find_files, natural_key
+from crwn_avalanche.data.options import Options
+from crwn_avalanche.data.sources import SPLIT_NAMES, Part, Tasks, select_tasks
+from crwn_avalanche.errors import CRWNError, check_memory
+
+_ROLES = {
+    **dict.fromkeys(("x", "images", "inputs", "data", "features"), "x"),
+    **dict.fromkeys(("y", "labels", "targets"), "y"),
+    **dict.fromkeys(("t", "task", "tasks"), "task"),
+}
+_EXPECTED = "Name the arrays x and y, or x_train, y_train, x_test and y_test."
+
+
+class _StoredArray:
+    """One array of an archive. A memory map would do, but its pages count as the process's memory."""
+
+    def __init__(self, archive: zipfile.ZipFile, path: Path, key: str) -> None:
+        member = archive.getinfo(f"{key}.npy")
+        self.where = f"{key!r} in {path}"
+        with archive.open(member) as stream:
+            short = np.lib.format.read_magic(stream) == (1, 0)
+            read = np.lib.format.read_array_header_1_0 if short else np.lib.format.read_array_header_2_0
+            self.shape, self.by_column, self.dtype = read(stream)
+            if self.dtype.hasobject:
+                raise CRWNError(
+                    f"{self.where} holds Python objects, which are never unpickled. "
+                    "Save it as numbers, or as text with .astype(str)."
+                )
+            self.size = math.prod(self.shape) * self.dtype.itemsize
+            if self.size > member.file_size - stream.tell():
+                raise CRWNError(f"{self.where} is shorter than its shape {self.shape} needs")
+            if member.compress_type == zipfile.ZIP_STORED:
+                self.path, self.start = path.resolve(), _data_offset(path, member) + stream.tell()
+                while stream.read(2**20):  # zipfile tests the checksum at the end
+                    pass
+            else:
+                self.path, self.start = self._temporary_file(), 0
+                with self.path.open("wb") as unpacked:
+                    shutil.copyfileobj(stream, unpacked)
+
+    def _temporary_file(self) -> Path:
+        if self.size > shutil.disk_usage(tempfile.gettempdir()).free:
+            raise CRWNError(
+                f"{self.where} unpacks to {self.size / 2**30:,.1f} GiB, more than the temporary folder "
+                "has free. Save it with numpy.savez, which needs no unpacking, or set TMPDIR."
+            )
+        handle, name = tempfile.mkstemp(prefix="crwn-")
+        os.close(handle)
+        weakref.finalize(self, _remove, Path(name), os.getpid())
+        return Path(name)
+
+    def load(self) -> np.ndarray:
+        check_memory(self.where, self.size)
+        values = np.fromfile(self.path, self.dtype, math.prod(self.shape), offset=self.start)
+        return values.reshape(self.shape, order="F" if self.by_column else "C")
+
+    def __getitem__(self, rows: np.ndarray) -> np.ndarray:
+        row_size = self.size // self.shape[0]
+        batch = np.empty((len(rows), row_size), np.uint8)
+        with self.path.open("rb", buffering=0) as file:
+            for target, row in zip(batch, rows.tolist(), strict=True):
+                file.seek(self.start + row * row_size)
+                if file.readinto(target.data) != row_size:
+                    raise CRWNError(f"{self.where} changed while it was in use")
+        return batch.view(self.dtype).reshape(len(rows), *self.shape[1:])
+
+
+def _remove(path: Path, owner: int) -> None:
+    if os.getpid() == owner:  # a loader's forked worker must leave it to the others
+        path.unlink(missing_ok=True)
+
+
+def _data_offset(path: Path, member: zipfile.ZipInfo) -> int:
+    """A member's bytes follow its local header: 30 bytes that end in the lengths of two more fields."""
+    with path.open("rb") as file:
+        file.seek(member.header_offset + 26)
+        return member.header_offset + 30 + sum(struct.unpack("<HH", file.read(4)))
+
+
+def read_npz(path: Path, options: Options) -> Tasks:
+    """The tasks of a file, or of all the files in a folder. A file without task labels is one task."""
+    files = find_files(path, frozenset({".npz"})) if path.is_dir() else [path]
+    if not files:
+        raise CRWNError(f"there are no .npz files in {path}")
+    tasks: Tasks = {}
+    for file in files:
+        try:
+            found = _read_file(file, options)
+        except CRWNError:
+            raise
+        except (OSError, ValueError, EOFError, RuntimeError, zipfile.BadZipFile, zlib.error) as error:
+            raise CRWNError(f"cannot read {file} as an .npz file: {error}") from None
+        if repeated := tasks.keys() & found.keys():
+            raise CRWNError(f"{file} holds the task {min(repeated)!r}, and so does an earlier file")
+        tasks.update(found)
+    return {name: tasks[name] for name in select_tasks(sorted(tasks, key=natural_key), options.task_order)}
+
+
+def _read_file(path: Path, options: Options) -> Tasks:
+    name = unicodedata.normalize("NFC", path.stem)
+    if name.lower() in SPLIT_NAMES:
+        raise CRWNError(
+            f"{path} would be a task called {name!r}. Put a task's splits in one file. {_EXPECTED}"
+        )
+    tasks: Tasks = {}
+    with zipfile.ZipFile(path) as archive:
+        for split, keys in _sort_keys(archive, path).items():
+            arrays = {role: _StoredArray(archive, path, key) for role, key in keys.items()}
+            inputs = arrays["x"]
+            # An array in Fortran order has no rows on disk.
+            values = inputs.load() if inputs.by_column else inputs
+            source = ArraySource(values, arrays["y"].load(), options, inputs.where)
+            if "task" not in arrays:
+                tasks.setdefault(name, {})[split] = Part.whole(source)
+                continue
+            owners = as_labels(arrays["task"].load(), arrays["task"].where)
+            if len(owners) != len(source.labels):
+                raise CRWNError(
+                    f"{arrays['task'].where} has {len(owners)} values for {len(source.labels)} inputs"
+                )
+            for owner in np.unique(owners):
+                tasks.setdefault(str(owner), {})[split] = Part(source, np.flatnonzero(owners == owner))
+    return tasks
+
+
+def _sort_keys(archive: zipfile.ZipFile, path: Path) -> dict[str, dict[str, str]]:
+    """The archive's keys by split and role: ``x_train`` and ``train_images`` mean the same."""
+    keys = [name.removesuffix(".npy") for name in archive.namelist() if name.endswith(".npy")]
+    splits: dict[str, dict[str, str]] = {}
+    left_out = []
+    for key in keys:
+        words = key.lower().split("_")
+        split = next((SPLIT_NAMES[word] for word in words if word in SPLIT_NAMES), "train")
+        role = _ROLES.get("_".join(word for word in words if word not in SPLIT_NAMES))
+        if role is None:
+            left_out.append(key)
+        elif (other := splits.setdefault(split, {}).setdefault(role, key)) != key:
+            raise CRWNError(f"{path} has both {other!r} and {key!r}, which mean the same. Keep one.")
+    if "train" not in splits or any(not {"x", "y"} <= roles.keys() for roles in splits.values()):
+        raise CRWNError(f"{path} lacks inputs or labels: it has the arrays {keys}. {_EXPECTED}")
+    if len({"task" in roles for roles in splits.values()}) > 1:
+        raise CRWNError(f"{path} names the tasks of some splits only: it has the arrays {keys}")
+    if left_out:
+        warnings.warn(f"in {path}, left out as neither inputs, labels nor tasks: {left_out}", stacklevel=2)
+    return splits

@@ -1,0 +1,63 @@
+"""How users' data is to be read."""
+
+import dataclasses
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from crwn_avalanche.data.images import MAX_PIXELS
+from crwn_avalanche.errors import CRWNError, check_choice, check_int, check_number
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Options:
+    """What all kinds of users' data have in common. ``benchmarks.own`` describes the fields."""
+
+    task_order: Sequence[str | int] | None = None
+    channels_last: bool | None = None
+    max_value: float | None = None
+    size: int | Sequence[int] | None = None
+    max_size: int = 64
+    channels: int | None = None
+    mean: float | Sequence[float] | None = None
+    std: float | Sequence[float] | None = None
+    class_names: Sequence[str | int] | None = None
+    test_size: float = 0.2
+    validation_size: float = 0.0
+    return_task_id: bool = True
+    memory_mb: float = 1024
+    seed: int = 0
+
+    @classmethod
+    def of(cls, given: Mapping[str, Any]) -> "Options":
+        for name in given:
+            check_choice("an option", name, cls.__dataclass_fields__)
+        return cls(**given)
+
+    @classmethod
+    def among(cls, arguments: Mapping[str, Any]) -> "Options":
+        """Pick the options out of a function's arguments, which configs need to see spelled out."""
+        return cls(**{name: value for name, value in arguments.items() if name in cls.__dataclass_fields__})
+
+    def __post_init__(self) -> None:
+        if self.max_value is not None:
+            check_number("max_value", self.max_value)
+        if self.size is not None:
+            sides = several(self.size)
+            for side in sides:
+                check_int("size", side)
+            if len(sides) not in (1, 2) or sides[0] * sides[-1] > MAX_PIXELS:
+                raise CRWNError(f"size must be a side or [height, width], of at most {MAX_PIXELS:,} pixels")
+        check_int("max_size", self.max_size)
+        if self.channels not in (None, 1, 3):
+            raise CRWNError(f"channels must be 1 or 3, not {self.channels!r}")
+        check_number("test_size", self.test_size, below=1)
+        check_number("validation_size", self.validation_size, zero=True, below=1)
+        check_number("memory_mb", self.memory_mb, zero=True)
+        check_int("seed", self.seed, 0)
+
+
+def several(value: Any) -> tuple:
+    """A number or a list of them as a tuple."""
+    return tuple(np.ravel(value).tolist())
