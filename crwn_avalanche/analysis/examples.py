@@ -1,0 +1,112 @@
+"""Random examples of each task, from whatever form the data has."""
+
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from crwn_avalanche.data.tasks import TaskData, TaskStream
+from crwn_avalanche.errors import CRWNError
+from crwn_avalanche.seeding import derive_seed, generator, seeded
+
+_BATCH = 64
+_FORMS = (
+    "give a stream such as benchmark.test_stream, or a dict from task labels to datasets of (input, class)"
+)
+
+
+class Examples:
+    """The examples of one task, which may be spread over several datasets."""
+
+    def __init__(self, label: int) -> None:
+        self.label = label
+        self._parts: list[tuple[Any, Tensor | None]] = []
+
+    def add(self, dataset: Any, rows: Tensor | None = None) -> None:
+        self._parts.append((dataset, rows))
+
+    def draw(self, count: int, seed: int) -> Iterator[tuple[Tensor, Tensor]]:
+        """Batches of inputs and classes: ``count`` distinct examples, or all if there are fewer.
+
+        Each task draws rows of its own. Tasks often transform the same images, and an image paired with
+        its own transform would pass for two examples of a class.
+        """
+        sizes = [len(dataset if rows is None else rows) for dataset, rows in self._parts]
+        if not sum(sizes):
+            raise CRWNError(f"the data of task {self.label} has no examples")
+        chosen = torch.randperm(sum(sizes), generator=generator(seed, "examples", self.label))[:count]
+        start = 0
+        for (dataset, rows), size in zip(self._parts, sizes, strict=True):
+            inside = chosen[(chosen >= start) & (chosen < start + size)] - start
+            for first in range(0, len(inside), _BATCH):
+                batch = inside[first : first + _BATCH]
+                own_seed = derive_seed(seed, "transforms", self.label, start, first)
+                yield _fetch(dataset, batch if rows is None else rows[batch], own_seed)
+            start += size
+
+
+def _fetch(dataset: Any, rows: Tensor, seed: int) -> tuple[Tensor, Tensor]:
+    if isinstance(dataset, TaskData):
+        return dataset.inputs(rows), dataset.targets[rows]
+    with seeded(seed):  # random transforms must not use up the numbers that training is about to draw
+        items = [dataset[row] for row in rows.tolist()]
+    try:
+        inputs = torch.stack([torch.as_tensor(item[0]) for item in items])
+        return inputs, torch.tensor([int(item[1]) for item in items])
+    except (TypeError, ValueError, RuntimeError, IndexError, KeyError) as error:
+        raise CRWNError(f"a dataset must give pairs of a tensor and a class number: {error}") from error
+
+
+def by_task(data: Any) -> dict[int, Examples]:
+    """Sort ``data`` by task label: experiences, a benchmark (its test data), or a dict of datasets."""
+    tasks: dict[int, Examples] = {}
+    for label, dataset, rows in _parts(data):
+        if isinstance(dataset, Examples):
+            tasks[label] = dataset
+        else:
+            tasks.setdefault(label, Examples(label)).add(dataset, rows)
+    return tasks
+
+
+def _parts(data: Any) -> Iterator[tuple[int, Any, Tensor | None]]:
+    if isinstance(getattr(data, "data", None), TaskStream):
+        data = data.data
+    if isinstance(data, TaskStream):
+        yield from ((label, task, None) for label, task in zip(data.labels, data.test, strict=True))
+    elif isinstance(data, Mapping):
+        yield from ((label, dataset, None) for label, dataset in data.items())
+    elif isinstance(stream := getattr(data, "test_stream", data), Iterable):
+        for experience in stream:
+            yield from _experience_parts(experience)
+    else:
+        raise CRWNError(f"cannot read tasks from a {type(data).__name__}: {_FORMS}")
+
+
+def _experience_parts(experience: Any) -> Iterator[tuple[int, Any, Tensor | None]]:
+    if not hasattr(experience, "dataset"):
+        raise CRWNError(f"a {type(experience).__name__} is not an experience: {_FORMS}")
+    dataset = experience.dataset.eval() if hasattr(experience.dataset, "eval") else experience.dataset
+    labels = experience_labels(experience)
+    if len(labels) == 1:
+        yield labels[0], dataset, None
+    else:
+        each = torch.tensor(list(dataset.targets_task_labels))
+        yield from ((label, dataset, (each == label).nonzero()[:, 0]) for label in labels)
+
+
+def experience_labels(experience: Any) -> list[int]:
+    labels = getattr(experience, "task_labels", None)
+    if labels is None:
+        labels = getattr(experience.dataset, "targets_task_labels", [0])
+    return sorted({int(label) for label in labels})
+
+
+def training_data(stream: TaskStream, positions: Iterable[int] | None = None) -> dict[int, Examples]:
+    """The training examples of the experiences at ``positions``, by default of all."""
+    tasks: dict[int, Examples] = {}
+    labels = stream.labels
+    for position in range(len(labels)) if positions is None else positions:
+        if position < len(labels):
+            tasks.setdefault(labels[position], Examples(labels[position])).add(stream.train[position])
+    return tasks

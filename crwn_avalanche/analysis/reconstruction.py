@@ -1,0 +1,131 @@
+"""What a task's weights take each class to look like."""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from crwn_avalanche.analysis import views
+from crwn_avalanche.analysis.examples import Examples, by_task
+from crwn_avalanche.errors import CRWNError, NotApplicable, check_int, check_memory
+from crwn_avalanche.seeding import generator
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Reconstruction:
+    """Every class on some tasks. Each array is ``(tasks, classes, *input_shape)``.
+
+    Attributes:
+        paper: The paper's reconstruction, from the weights alone.
+        denoised: The same, less its mean over the task's classes, times the covariance of the task's
+            inputs. None without data; NaN for a class that the task's examples lack.
+        class_means: The mean input of each class, less the mean of these. None and NaN as above.
+    """
+
+    paper: np.ndarray
+    denoised: np.ndarray | None
+    class_means: np.ndarray | None
+    labels: list[int]
+    names: list[str]
+
+    def cosines(self, *, denoised: bool = False) -> np.ndarray:
+        """``[task, i, j]``: the cosine of class ``i``'s reconstruction with class ``j``'s mean."""
+        if self.class_means is None or self.denoised is None:
+            raise NotApplicable("class means come from data: call reconstruct(model, data)")
+        images, means = (
+            F.normalize(torch.from_numpy(array).flatten(2), dim=2)
+            for array in (self.denoised if denoised else self.paper, self.class_means)
+        )
+        return (images @ means.transpose(1, 2)).numpy()
+
+    def nearest_share(self, *, denoised: bool = False) -> float:
+        """The share of reconstructions that lie nearer to their own class's mean than to any other."""
+        cosines = self.cosines(denoised=denoised)
+        present = np.isfinite(cosines.diagonal(axis1=1, axis2=2))
+        own = np.nan_to_num(cosines, nan=-2).argmax(2) == np.arange(cosines.shape[1])
+        return float(own[present].mean())
+
+
+@torch.no_grad()
+def reconstruct(
+    model: nn.Module,
+    data: Any = None,
+    *,
+    tasks: Sequence[int] | None = None,
+    examples: int = 2000,
+    seed: int = 0,
+) -> Reconstruction:
+    """For class ``i``, draw ``s ~ N(R_i ⊙ c_t, σ = 1/D)`` and map it back with the pseudo-inverse of ``C``.
+
+    Args:
+        data: As for ``task_similarity``. Only the denoised version and the class means need it.
+        tasks: The labels of the tasks to use; by default all that are learned and in ``data``.
+        examples: How many of each task estimate its covariance and class means.
+    """
+    check_int("examples", examples, 2)
+    model = views.continual(model)
+    if model.backbone is not None:
+        raise NotApplicable("a backbone stands before the random layer, and cannot be inverted")
+    if not hasattr(model, "projection"):
+        raise NotApplicable(f"{type(model).__name__} has no single random projection to invert")
+    views.require(model, "class_weights", "linear read-out to map back")
+    sources = None if data is None else by_task(data)
+    if sources is None and tasks is None and not model.needs_task_labels:
+        tasks = [0]  # such a model has the same weights for every label
+    labels = views.chosen_tasks(model, tasks, sources)
+    check_memory("the pseudo-inverse of the projection", 4 * 8 * model.in_features**2)
+    projection = model.projection().float().cpu()  # type: ignore[operator]
+    inverse = _inverse_gram(projection)
+    paper, denoised, means = [], [], []
+    for label in labels:
+        weights = views.class_weights(model, label).float().cpu()
+        if not weights.isfinite().all():
+            raise NotApplicable(f"the weights of task {label} are not finite: training has diverged")
+        noise = torch.randn(weights.shape, generator=generator(seed, "reconstruction", label))
+        paper.append((((weights + noise / len(projection)) @ projection).double() @ inverse).float())
+        if sources is not None:
+            clean, mean = _against_data(paper[-1], sources[label], examples, seed)
+            denoised.append(clean)
+            means.append(mean)
+
+    def pack(parts: list[Tensor]) -> Any:
+        return torch.stack(parts).unflatten(2, model.input_shape).numpy() if parts else None
+
+    return Reconstruction(pack(paper), pack(denoised), pack(means), labels, views.task_names(model, labels))
+
+
+def _inverse_gram(projection: Tensor) -> Tensor:
+    """``(CᵀC)⁺``. ``C⁺ = (CᵀC)⁺ Cᵀ``, which is far cheaper than decomposing the tall ``C``."""
+    gram = torch.zeros(projection.shape[1], projection.shape[1], dtype=torch.float64)
+    for block in projection.split(1024):
+        rows = block.double()
+        gram.addmm_(rows.T, rows)
+    # C is blind to some directions (an even brightness, pixels that no unit reads), and those stay zero.
+    return torch.linalg.pinv(gram, rtol=1e-9, hermitian=True)
+
+
+def _against_data(images: Tensor, source: Examples, count: int, seed: int) -> tuple[Tensor, Tensor]:
+    """The denoised images and the centred class means, in one pass and without forming the covariance."""
+    product, sums = torch.zeros_like(images), torch.zeros_like(images)
+    sizes = torch.zeros(len(images))
+    origin = None
+    for inputs, targets in source.draw(count, seed):
+        if targets.min() < 0 or targets.max() >= len(images):
+            raise CRWNError(f"task {source.label} has classes outside the model's {len(images)}")
+        x = inputs.flatten(1).float().cpu()
+        if x.shape[1] != images.shape[1]:
+            raise CRWNError(f"the data's inputs have {x.shape[1]} values, and the model's {images.shape[1]}")
+        origin = x.mean(0) if origin is None else origin  # sums about a point near the mean lose no digits
+        x = x - origin
+        product += (images @ x.T) @ x
+        sums.index_add_(0, targets, x)
+        sizes += torch.bincount(targets, minlength=len(images))
+    mean = sums.sum(0) / sizes.sum()
+    clean = product / sizes.sum() - torch.outer(images @ mean, mean)
+    clean[sizes == 0] = torch.nan
+    means = sums / sizes[:, None]
+    return clean - clean.nanmean(0), means - means.nanmean(0)

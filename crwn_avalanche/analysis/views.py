@@ -1,0 +1,74 @@
+"""What the analyses read from a model."""
+
+from collections.abc import Collection, Sequence
+from typing import Any
+
+from torch import Tensor, nn
+
+from crwn_avalanche.errors import CRWNError, NotApplicable
+from crwn_avalanche.models.base import ContinualModel
+
+
+def continual(model: nn.Module) -> ContinualModel:
+    if not isinstance(model, ContinualModel):
+        raise NotApplicable(f"{type(model).__name__} is not a ContinualModel, so its tasks cannot be read")
+    return model
+
+
+def chosen_tasks(
+    model: ContinualModel, tasks: Sequence[int] | None, with_data: Collection[int] | None = None
+) -> list[int]:
+    """The labels asked for, checked; by default all that the model knows and there is data for."""
+    if tasks is None:
+        known = model.task_labels if model.needs_task_labels or with_data is None else list(with_data)
+        labels = [label for label in known if with_data is None or label in with_data]
+        if not labels:
+            raise NotApplicable("the model has learned no task" + (" of this data" if known else ""))
+        return labels
+    if isinstance(tasks, str) or not isinstance(tasks, Collection) or not len(tasks):
+        raise CRWNError(f"tasks must be a list of task labels, not {tasks!r}")
+    for label in tasks:
+        task_of(model, label)
+    labels = [int(label) for label in tasks]
+    if len(set(labels)) < len(labels):
+        raise CRWNError(f"tasks names a task twice: {labels}")
+    if with_data is not None and (missing := [label for label in labels if label not in with_data]):
+        raise CRWNError(f"the data has no task {missing[0]}. It has: {list(with_data)}")
+    return labels
+
+
+def task_names(model: ContinualModel, labels: Sequence[int], names: Sequence[str] | None = None) -> list[str]:
+    if names is None:
+        stored = model.metadata.get("task_names", {})
+        return [str(stored.get(str(label), f"task {label}")) for label in labels]
+    if isinstance(names, str) or len(names) != len(labels):
+        raise CRWNError(f"names must be a list of {len(labels)} names, one for each task")
+    return [str(name) for name in names]
+
+
+def task_of(model: ContinualModel, label: int) -> Any:
+    return model.task(label) if model.needs_task_labels else None
+
+
+def _has_context(model: Any) -> bool:
+    """Whether the model is one wide layer that a context scales before a fixed read-out."""
+    return model.needs_task_labels and hasattr(model, "hidden") and hasattr(model, "readout")
+
+
+def require(model: ContinualModel, method: str, what: str) -> None:
+    if not (hasattr(model, method) or _has_context(model)):
+        raise NotApplicable(f"{type(model).__name__} has no {what}")
+
+
+def represent(model: Any, features: Tensor, label: int) -> Tensor:
+    """What the read-out sees, ``(batch, n)``: ``c_t ⊙ σ(Cx)``, or what the model's ``represent`` gives."""
+    if hasattr(model, "represent"):
+        return model.represent(features, task_of(model, label))
+    return model.hidden(features) * model.task_vector(label)
+
+
+def class_weights(model: Any, label: int) -> Tensor:
+    """The weight of each unit in each logit, ``(classes, units)``: ``R ⊙ c_t``, or the model's own."""
+    if hasattr(model, "class_weights"):
+        return model.class_weights(task_of(model, label))
+    return model.readout * model.task_vector(label)
