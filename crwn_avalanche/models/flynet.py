@@ -1,18 +1,32 @@
-"""FlyNet: one wide, sparse, fixed layer whose units each task scales by its context."""
+"""FlyNet: one wide, fixed, random layer whose units each task scales by its context."""
 
 from collections.abc import Sequence
 
 import torch
 from torch import Tensor, nn
 
-from crwn_avalanche.errors import check_int, check_memory
+from crwn_avalanche.errors import check_choice, check_memory
 from crwn_avalanche.models.base import ContinualModel
-from crwn_avalanche.models.encoders.sparse import paper_encoder
+from crwn_avalanche.models.encoders import count_units, make_encoder
 from crwn_avalanche.models.tasks import TaskState
+from crwn_avalanche.recipes import Recipe
+
+# Chosen on validation data, for inputs of unit variance.
+_RATES = {"local": 0.6, "pooled": 0.5, "gaussian": 1.0}
 
 
 class FlyNet(ContinualModel):
-    """``y = α R (v ⊙ relu(Cx − mean(Cx)))``."""
+    """``y = α R (v ⊙ relu(Cx))``, with ``C`` and ``R`` fixed. Without arguments it is the paper's FlyNet 10d.
+
+    Args:
+        expansion: Units for each input: 10 makes "10d".
+        units: The number of units, in place of ``expansion``.
+        encoder: ``paper`` (sums of 7 random inputs, less their mean over the units), ``local`` (differences
+            of nearby pixels), ``pooled`` (two layers of pooled random filters) or ``gaussian`` (dense).
+            All but the paper's bring a recipe of their own: Adam with warm-up and decay, for 3 epochs.
+        start: How a context begins: ``random``, or ``zero``, where ``α`` stays 1. By default it is random
+            for the paper's encoder and zero for the others.
+    """
 
     readout: Tensor
 
@@ -22,30 +36,46 @@ class FlyNet(ContinualModel):
         num_classes: int = 10,
         *,
         expansion: int = 10,
+        units: int | None = None,
+        encoder: str = "paper",
+        start: str | None = None,
         seed: int = 0,
         backbone: nn.Module | str | None = None,
     ) -> None:
         super().__init__(input_shape, num_classes, seed=seed, backbone=backbone)
-        check_int("expansion", expansion)
-        self.units = expansion * self.in_features
+        self.start = start if start is not None else "random" if encoder == "paper" else "zero"
+        check_choice("start", self.start, ("random", "zero"))
+        self.units = count_units(self.feature_shape, expansion, units)
+        # The read-out, its scaled copy and that copy's gradient, and the activations of a batch.
         check_memory(f"a model of {self.units:,} units", 4 * self.units * (3 * num_classes + 160))
-        self.encoder = paper_encoder(self.feature_shape, self.units, self.generator("encoder"))
+        self.encoder = make_encoder(encoder, self.feature_shape, self.units, self.generator("encoder"))
         readout = torch.rand(num_classes, self.units, generator=self.generator("readout"))
         self.register_buffer("readout", (2 * readout - 1) * self.units**-0.5)
+        self.costly_encoding = self.costly_encoding or self.encoder.costly
+        if encoder in _RATES:
+            self.default_recipe = Recipe(
+                optimizer="adam", lr=_RATES[encoder], schedule="linear", warmup_steps=30, epochs=3
+            )
 
     def make_task(self, generator: torch.Generator) -> nn.Module:
+        if self.start == "zero":
+            # At the rates that suit v, a trained α would swing the whole context about.
+            return TaskState(alpha=torch.ones(()), v=nn.Parameter(torch.zeros(self.units)))
         v = torch.randn(self.units, generator=generator) * (2 / (self.units + 1)) ** 0.5
         return TaskState(alpha=nn.Parameter(torch.randn((), generator=generator)), v=nn.Parameter(v))
 
     def vector_of(self, task: TaskState) -> Tensor:
         return task.alpha * task.v
 
+    def encode(self, x: Tensor) -> Tensor:
+        return self.encoder.prepare(super().encode(x))
+
     def hidden(self, features: Tensor) -> Tensor:
-        """``relu(Cx)`` as ``(batch, units)``, from the result of ``encode``."""
+        """The units' activations ``(batch, units)``, from the result of ``encode``."""
         return self.encoder(features)
 
     def projection(self) -> Tensor:
-        """The dense ``C (units, inputs)``, with the subtraction of the mean folded in."""
+        """The dense ``C (units, inputs)``, with the paper's mean or the local encoder's blur folded in."""
         return self.encoder.projection()
 
     def forward_task(self, features: Tensor, task: TaskState) -> Tensor:

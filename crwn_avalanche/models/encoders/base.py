@@ -1,14 +1,37 @@
 """What every encoder offers to the models that read it out."""
 
+from collections.abc import Sequence
+
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
-from crwn_avalanche.errors import NotApplicable
+from crwn_avalanche.errors import CRWNError, NotApplicable, check_choice
 
 
 def exporting() -> bool:
     """Whether the call is being traced into a graph, which must not depend on the size of the batch."""
     return torch.onnx.is_in_onnx_export() or getattr(torch.compiler, "is_exporting", bool)()
+
+
+def image_shape(shape: Sequence[int]) -> tuple[int, int, int]:
+    """``shape`` as channels, height and width."""
+    if len(shape) not in (2, 3):
+        raise CRWNError(
+            f"the local and pooled encoders need images, (channels, height, width) or (height, width), but "
+            f"the inputs have shape {tuple(shape)}. For flat inputs or a backbone use encoder='paper' or 'gaussian'."
+        )
+    channels, height, width = (1, *shape)[-3:]
+    return channels, height, width
+
+
+def blur(images: Tensor) -> Tensor:
+    """A 3 × 3 binomial blur, without which filters of single pixels respond to jagged edges."""
+    images = F.pad(images, (1, 1, 1, 1), mode="replicate")
+    for _ in range(2):
+        images = images[:, :, 1:] + images[:, :, :-1]
+        images = (images[..., 1:] + images[..., :-1]) / 4
+    return images
 
 
 class Encoder(nn.Module):
@@ -18,9 +41,11 @@ class Encoder(nn.Module):
 
     Attributes:
         costly: Whether ``prepare`` does any work.
+        kernel: ``sparse``, ``dense``, or ``auto``: sparse on a CPU and dense products elsewhere.
     """
 
     costly = False
+    kernel = "auto"
 
     def __init__(self, units: int) -> None:
         super().__init__()
@@ -41,3 +66,10 @@ class Encoder(nn.Module):
     def projection(self) -> Tensor:
         """The matrix ``C (units, inputs)`` for which the activations are ``relu(Cx)``."""
         raise NotApplicable("this encoder is not one linear layer, so it has no projection matrix")
+
+    def tiled(self, x: Tensor) -> bool:
+        """Whether the sparse kernel is the one to use on this batch."""
+        check_choice("kernel", self.kernel, ("auto", "sparse", "dense"))
+        if exporting() or not len(x):
+            return False
+        return x.device.type == "cpu" if self.kernel == "auto" else self.kernel == "sparse"

@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from crwn_avalanche.errors import CRWNError, check_choice, check_memory
+from crwn_avalanche.errors import CRWNError, check_memory
 from crwn_avalanche.models.encoders.base import Encoder, exporting
 
 # A tile of this many inputs by this many units is read out while it is still in the CPU's cache.
@@ -22,13 +22,11 @@ class SparseEncoder(Encoder):
     Attributes:
         signs: None if all are +1.
         offset: If not None, ``offset · x`` is subtracted from every input first.
-        kernel: ``sparse``, ``dense``, or ``auto``: sparse on a CPU and a dense product elsewhere.
     """
 
     index: Tensor
     signs: Tensor | None
     offset: Tensor | None
-    kernel = "auto"
 
     def __init__(
         self, inputs: int, index: Tensor, signs: Tensor | None = None, offset: Tensor | None = None
@@ -43,12 +41,12 @@ class SparseEncoder(Encoder):
         torch.empty(30 * 2**20, dtype=torch.uint8)
 
     def forward(self, features: Tensor) -> Tensor:
-        if not self._tiled(features):
+        if not self.tiled(features):
             return self._plain(features)
         return torch.cat([torch.cat(list(self._tiles(part))) for part in features.split(_TILE_BATCH)], 1).T
 
     def read(self, features: Tensor, weights: Tensor) -> Tensor:
-        if not self._tiled(features):
+        if not self.tiled(features):
             return F.linear(self._plain(features), weights)
         blocks = weights.split(_TILE_UNITS, 1)
         results = []
@@ -59,7 +57,8 @@ class SparseEncoder(Encoder):
 
     def projection(self) -> Tensor:
         check_memory(f"a dense matrix of {self.units:,} × {self.inputs:,}", 4 * self.units * self.inputs)
-        return self._matrix()
+        matrix = self._matrix()
+        return matrix if self.offset is None else matrix.addr_(matrix.sum(1), self.offset, alpha=-1)
 
     @property
     def _dtype(self) -> torch.dtype:
@@ -67,24 +66,19 @@ class SparseEncoder(Encoder):
 
     def _matrix(self) -> Tensor:
         signs = torch.ones_like(self.index, dtype=self._dtype) if self.signs is None else self.signs
-        matrix = signs.new_zeros(self.units, self.inputs).scatter_(1, self.index.long(), signs)
-        return matrix if self.offset is None else matrix.addr_(signs.sum(1), self.offset, alpha=-1)
+        return signs.new_zeros(self.units, self.inputs).scatter_(1, self.index.long(), signs)
 
-    def _tiled(self, features: Tensor) -> bool:
-        check_choice("kernel", self.kernel, ("auto", "sparse", "dense"))
-        if exporting() or not len(features):
-            return False
-        if self.kernel == "auto":
-            return features.device.type == "cpu" or self.units * self.inputs > _LARGEST_DENSE
-        return self.kernel == "sparse"
+    def tiled(self, x: Tensor) -> bool:
+        too_large = self.kernel == "auto" and self.units * self.inputs > _LARGEST_DENSE
+        return super().tiled(x) or (too_large and not exporting() and len(x) > 0)
 
-    def _shifted(self, features: Tensor) -> Tensor:
-        x = features.to(self._dtype)
+    def _mixed(self, x: Tensor) -> Tensor:
+        """The linear step that comes before the sums."""
         return x if self.offset is None else x - torch.mv(x, self.offset)[:, None]
 
     def _tiles(self, features: Tensor) -> Iterator[Tensor]:
         """The activations as ``(some units, batch)``: in this layout a unit is a sum of whole rows."""
-        table = self._shifted(features).T.contiguous()
+        table = self._mixed(features.to(self._dtype)).T.contiguous()
         taps = self.index.shape[1]
         starts = torch.arange(0, _TILE_UNITS * taps, taps, dtype=torch.int32, device=table.device)
         for first in range(0, self.units, _TILE_UNITS):
@@ -96,10 +90,10 @@ class SparseEncoder(Encoder):
             ).relu_()
 
     def _plain(self, features: Tensor) -> Tensor:
+        x = self._mixed(features.to(self._dtype))
         if not exporting():
-            return F.linear(features.to(self._dtype), self._matrix()).relu()
+            return F.linear(x, self._matrix()).relu()
         # A gather for each tap keeps the dense matrix out of the exported file.
-        x = features if self.offset is None else features - features @ self.offset[:, None]
         taps = [x.index_select(1, column) for column in self.index.long().unbind(1)]
         if self.signs is not None:
             taps = [tap * sign for tap, sign in zip(taps, self.signs.unbind(1), strict=True)]

@@ -1,0 +1,111 @@
+"""How likely an input is under one task: a probabilistic PCA for each class, stored in 8 bits."""
+
+import math
+from collections.abc import Iterable
+
+import torch
+from torch import Tensor
+
+from crwn_avalanche.errors import CRWNError, check_memory
+from crwn_avalanche.models.tasks import TaskState
+
+_HOLD_EVERY = 4
+_HELD_PER_CLASS = 200
+_PRIOR_EXAMPLES = 2
+
+
+class _Moments:
+    """Sums over the examples of one class. A few examples wait outside them, to calibrate the fit."""
+
+    def __init__(self, size: int) -> None:
+        self.seen = self.count = 0
+        self.sum = torch.zeros(size, dtype=torch.float64)
+        self.products = torch.zeros(size, size, dtype=torch.float64)
+        self.held = torch.empty(0, size, dtype=torch.float64)
+
+    def take(self, x: Tensor) -> None:
+        numbers = torch.arange(self.seen + 1, self.seen + 1 + len(x))
+        hold = (numbers % _HOLD_EVERY == 0) & (numbers <= _HOLD_EVERY * _HELD_PER_CLASS)
+        self.seen += len(x)
+        self.held = torch.cat([self.held, x[hold]])
+        self.add(x[~hold])
+
+    def add(self, x: Tensor) -> None:
+        self.count += len(x)
+        self.sum += x.sum(0)
+        self.products.addmm_(x.T, x)
+
+
+def fit_density(batches: Iterable[tuple[Tensor, Tensor]], components: int, rejected: float) -> TaskState:
+    """Fit in one pass over ``(inputs (n, size), classes (n,))``.
+
+    The result's ``threshold`` is the log-likelihood below which the share ``rejected`` of held-out examples
+    fell; examples that the fit has seen would put it too high.
+    """
+    classes: dict[int, _Moments] = {}
+    for x, y in batches:
+        x, y = x.cpu().double(), y.cpu()
+        if not x.isfinite().all():
+            raise CRWNError("the router cannot be fitted to inputs that hold NaN or infinity")
+        for label in y.unique().tolist():
+            if label not in classes:
+                size = x.shape[1]
+                check_memory(
+                    f"fitting a router to {len(classes) + 1} classes", 8 * (len(classes) + 1) * size**2
+                )
+                classes[label] = _Moments(size)
+            classes[label].take(x[y == label])
+    if not classes:
+        raise CRWNError("the router cannot be fitted to a task without examples")
+    moments = [classes[label] for label in sorted(classes)]
+    held = torch.cat([part.held for part in moments]).float()
+    threshold = torch.tensor(torch.finfo(torch.float32).min)  # too few examples to call anything unknown
+    if len(held) >= 10:
+        threshold = log_likelihood(_fit(moments, components), held).quantile(rejected)
+    for part in moments:
+        part.add(part.held)
+    density = _fit(moments, components)
+    density.register_buffer("threshold", threshold)
+    return density
+
+
+def _fit(moments: list[_Moments], components: int) -> TaskState:
+    total, size = sum(part.count for part in moments), len(moments[0].sum)
+    centre = sum(part.sum for part in moments) / total
+    variance = sum(part.products.trace() for part in moments) / total - torch.dot(centre, centre)
+    variance = max(float(variance) / size, 1e-12)
+    rank = min(components, size - 1)
+    means, axes, noises, constants = [], [], [], []
+    for part in moments:
+        mean = part.sum / part.count
+        values, vectors = torch.linalg.eigh(part.products / part.count - mean.outer(mean))
+        values, vectors = values.flip(0).clamp_min(0), vectors.flip(1)
+        used = min(rank, (part.count - 1) // 2)
+        # A class of few examples looks tighter than it is, so the task's variance pulls its noise up.
+        noise = (part.count * values[used:].mean() + _PRIOR_EXAMPLES * variance) / (
+            part.count + _PRIOR_EXAMPLES
+        )
+        noise = noise.clamp_min(1e-3 * variance)
+        spread = torch.where(torch.arange(rank) < used, values[:rank].maximum(noise), noise)
+        means.append(mean)
+        axes.append(vectors[:, :rank].T * (1 - noise / spread).sqrt()[:, None])
+        noises.append(noise)
+        log_volume = spread.log().sum() + (size - rank) * noise.log() + size * math.log(2 * math.pi)
+        constants.append(math.log(part.count / total) - log_volume / 2)
+    stacked = torch.stack(axes)
+    scales = (stacked.abs().amax(2, keepdim=True) / 127).clamp_min(1e-12)
+    return TaskState(
+        means=torch.stack(means).float(),
+        axes=(stacked / scales).round().to(torch.int8),
+        scales=scales.float(),
+        noise=torch.stack(noises).float(),
+        constants=torch.stack(constants).float(),
+    )
+
+
+def log_likelihood(density: TaskState, x: Tensor) -> Tensor:
+    """``log p(x)`` as ``(batch,)``, for ``x (batch, size)``."""
+    centred = x[None] - density.means[:, None]
+    along = centred @ (density.axes * density.scales).mT
+    distance = ((centred * centred).sum(2) - (along * along).sum(2)).clamp_min(0)
+    return (density.constants[:, None] - distance / (2 * density.noise[:, None])).logsumexp(0)
