@@ -38,6 +38,11 @@ _HOMES = {
     "StreamDataModule": "lit.datamodule",
     "fit_stream": "lit.stream",
     "load": "storage.model",
+    "save_task": "storage.task_file",
+    "load_task": "storage.task_file",
+    "predict": "inference.predict",
+    "export_onnx": "export",
+    "save": "storage.model",
 }
 __all__ = list(_HOMES)
 

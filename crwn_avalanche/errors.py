@@ -1,11 +1,13 @@
 """The error that bad input raises, and the checks that many arguments share."""
 
 import difflib
+import json
 import math
 import numbers
 import os
 from collections.abc import Collection
 from pathlib import Path
+from typing import Any
 
 
 class CRWNError(ValueError):
@@ -58,3 +60,14 @@ def check_memory(what: str, size: float) -> None:
             f"{what} would need {size / 2**30:,.1f} GiB, and the limit is half of this machine's memory "
             f"({limit / 2**30:,.1f} GiB). Choose a smaller size."
         )
+
+
+def differences(old: Any, new: Any, name: str = "") -> list[str]:
+    """A phrase for each value that differs between two trees of JSON values."""
+    if isinstance(old, dict) and isinstance(new, dict):
+        keys = {**old, **new}
+        return [
+            d for key in keys for d in differences(old.get(key), new.get(key), f"{name}.{key}".lstrip("."))
+        ]
+    same = json.loads(json.dumps(old)) == json.loads(json.dumps(new))
+    return [] if same else [f"{name} was {old!r} and is now {new!r}"]

@@ -77,22 +77,18 @@ class Recipe:
     def total_steps(self, steps_per_epoch: int) -> int:
         return self.steps or (self.epochs or 0) * steps_per_epoch
 
-    def peak_lr(self, first_task: bool) -> float:
-        return self.first_task_lr if first_task and self.first_task_lr else self.lr
-
-    def lr_factor(self, step: int, total_steps: int) -> float:
-        """The share of the peak rate at ``step``, counted from 0."""
+    def lr_factor(self, step: int, total_steps: int, first_task: bool = False) -> float:
+        """What ``lr`` is multiplied by at ``step``, counted from 0."""
+        peak = self.first_task_lr / self.lr if first_task and self.first_task_lr else 1.0
         if step < self.warmup_steps:
-            return (step + 1) / self.warmup_steps
+            return peak * (step + 1) / self.warmup_steps
         if self.schedule == "constant":
-            return 1.0
-        return max(total_steps - step, 0) / max(total_steps - self.warmup_steps, 1)
+            return peak
+        return peak * max(total_steps - step, 0) / max(total_steps - self.warmup_steps, 1)
 
-    def make_optimizer(self, parameters: Iterable[Tensor], first_task: bool = False) -> torch.optim.Optimizer:
+    def make_optimizer(self, parameters: Iterable[Tensor]) -> torch.optim.Optimizer:
         extra = {"momentum": self.momentum} if self.momentum else {}
-        return _OPTIMIZERS[self.optimizer](
-            parameters, lr=self.peak_lr(first_task), weight_decay=self.weight_decay, **extra
-        )
+        return _OPTIMIZERS[self.optimizer](parameters, lr=self.lr, weight_decay=self.weight_decay, **extra)
 
     def criterion(self, logits: Tensor, labels: Tensor) -> Tensor:
         """The mean loss of ``logits (batch, classes)`` against ``labels (batch,)``."""
@@ -100,3 +96,10 @@ class Recipe:
             return F.cross_entropy(logits, labels)
         target = torch.zeros_like(logits).scatter_(1, labels[:, None], 1.0)
         return (logits - target).square().sum(1).mean()
+
+
+def skip_gpu_probe(optimizer: torch.optim.Optimizer) -> None:
+    """For an optimiser on the CPU. torch looks for a GPU at every step, in case it is recording a graph there,
+    and once Lightning is imported each look searches the disk for a driver: a tenth of a CRWN step."""
+    for name in ("_accelerator_graph_capture_health_check", "_cuda_graph_capture_health_check"):
+        setattr(optimizer, name, lambda: None)

@@ -67,7 +67,7 @@ def with_task_labels(batch: Sequence[Tensor]) -> Any:
     return [*batch, torch.zeros(len(batch[0]), dtype=torch.long)] if len(batch) == 2 else batch
 
 
-class _Tensors(TaskData):
+class TensorTask(TaskData):
     def __init__(self, x: Tensor, y: Tensor) -> None:
         super().__init__(y)
         self.x = x
@@ -81,7 +81,7 @@ def _selection(node: Any, group: str) -> Selection | None:
     if isinstance(node, TaskData):
         return Selection([node])
     if type(node) is TensorDataset and len(node.tensors) == 2 and node.tensors[1].ndim == 1:
-        return Selection([_Tensors(*node.tensors)])
+        return Selection([TensorTask(*node.tensors)])
     if not isinstance(node, FlatData):
         return None
     for name in ("_transform_groups", "_frozen_transform_groups"):
@@ -93,8 +93,7 @@ def _selection(node: Any, group: str) -> Selection | None:
     selection = parts[0] if len(parts) == 1 else _joined(parts)
     if node._indices is None:
         return selection
-    rows = torch.tensor([int(node._indices[i]) for i in range(len(node._indices))], dtype=torch.long)
-    rows = rows % sum(map(len, node._datasets))
+    rows = _as_tensor(node._indices) % sum(map(len, node._datasets))
     return Selection(selection.sources, rows if selection.rows is None else selection.rows[rows])
 
 
@@ -111,8 +110,13 @@ def _joined(parts: list[Selection]) -> Selection:
 
 
 def _task_labels(dataset: Any) -> Tensor | int:
-    values = dataset.targets_task_labels.data
-    if isinstance(values, ConstantSequence):
-        return int(values[0])
-    labels = torch.tensor([int(values[i]) for i in range(len(values))])
+    labels = _as_tensor(dataset.targets_task_labels.data)
     return int(labels[0]) if (labels == labels[0]).all() else labels
+
+
+def _as_tensor(values: Any) -> Tensor:
+    if isinstance(values, ConstantSequence):
+        return torch.full([len(values)], int(values[0]))
+    if isinstance(values, FlatData) and values._indices is None:
+        return torch.cat([_as_tensor(part) for part in values._datasets])
+    return torch.tensor([int(values[i]) for i in range(len(values))], dtype=torch.long)

@@ -1,6 +1,7 @@
 """A stream of tasks as an Avalanche benchmark."""
 
 from collections.abc import Sequence
+from typing import Any
 
 from avalanche.benchmarks.scenarios.dataset_scenario import DatasetExperience
 from avalanche.benchmarks.scenarios.generic_scenario import CLScenario, SequenceCLStream
@@ -10,6 +11,7 @@ from avalanche.benchmarks.utils.flat_data import ConstantSequence
 from torch import Tensor
 
 from crwn_avalanche.data.tasks import TaskData, TaskStream
+from crwn_avalanche.models.base import ContinualModel
 
 
 class Benchmark(CLScenario):
@@ -93,3 +95,16 @@ class _Stream(SequenceCLStream):
     def _make_experience(self, experience_idx: int) -> _Experience:
         position = range(len(self.tasks))[experience_idx]
         return _Experience(self.benchmark, self.tasks[position], position)
+
+
+def describe_data(model: ContinualModel, experience: Any, *, learning: bool = True) -> None:
+    """Give the model the preprocessing of an experience of ours and, if it is learning it, the names."""
+    if not isinstance(experience, _Experience):
+        return
+    data = experience.benchmark.data
+    model.metadata.setdefault("preprocessing", data.preprocessing)
+    for key, value in data.metadata(experience.task_label).items() if learning else ():
+        if key.startswith("task_"):
+            model.metadata.setdefault(key, {}).update(value)
+        else:
+            model.metadata[key] = value

@@ -16,6 +16,11 @@ def order_seed(seed: int, labels: Sequence[int], visit: int) -> int:
     return derive_seed(seed, "order", sorted(labels), visit)
 
 
+def share_of(size: int, rank: int, ranks: int) -> slice:
+    """A rank's rows of a batch. Nothing is padded, so a share may be empty."""
+    return slice(size * rank // ranks, size * (rank + 1) // ranks)
+
+
 class Order:
     """The rows of each batch. With a ``seed``, every epoch is shuffled anew."""
 

@@ -94,7 +94,9 @@ class ContinualModel(TaskModule):
                 f"{tuple(x.shape)}. Build it with the input_shape of your data."
             )
         x = x.to(self.placeholder.dtype)
-        return x.flatten(1) if self.backbone is None else self.backbone(x.reshape(-1, *self.input_shape))
+        if self.backbone is None:
+            return x.flatten(1)
+        return self.backbone(x.reshape(-1, *self.input_shape), self.metadata.get("preprocessing"))
 
     def shared_parameters(self) -> list[nn.Parameter]:
         """The parameters outside the tasks that may train now."""
@@ -138,6 +140,9 @@ class ContinualModel(TaskModule):
         del self.tasks[key]
         if self.router is not None and self.router.has_task(label):
             del self.router.tasks[key]
+        for name, by_task in self.metadata.items():
+            if name.startswith("task_"):
+                by_task.pop(key, None)
 
     def task_parameters(self, label: int) -> list[nn.Parameter]:
         """Everything that training on this task changes."""
@@ -172,7 +177,9 @@ class ContinualModel(TaskModule):
             return self.forward_task(features, None)
         if task_labels is None:
             if len(self.tasks) > 1:
-                raise CRWNError("this model knows several tasks and has no router: call model(x, task_labels)")
+                raise CRWNError(
+                    "this model knows several tasks and has no router: call model(x, task_labels)"
+                )
             task_labels = next(iter(self.task_labels), 0)
         if not isinstance(task_labels, Iterable):
             return self._logits(features, task_labels)

@@ -1,0 +1,55 @@
+"""A run's TensorBoard events."""
+
+import dataclasses
+from pathlib import Path
+from typing import Any
+
+from torch.utils.tensorboard import SummaryWriter
+from torch.utils.tensorboard.summary import hparams
+
+from crwn_avalanche.experiment.config import SECTIONS, Config
+from crwn_avalanche.report.figures import accuracy_matrix_figure
+from crwn_avalanche.report.style import to_pixels
+
+_EVENTS = "events.out.tfevents.*"
+
+
+class Board:
+    """A logger for Avalanche's ``EvaluationPlugin`` that can go back to a checkpoint.
+
+    Args:
+        sizes: What ``sizes`` gave at that checkpoint. Later events are cut off, as they will be logged again.
+    """
+
+    def __init__(self, folder: Path, sizes: dict[str, int]) -> None:
+        self.folder = folder
+        for path in folder.glob(_EVENTS):
+            if path.name not in sizes:
+                path.unlink()
+            elif path.stat().st_size > sizes[path.name]:
+                with path.open("r+b") as events:
+                    events.truncate(sizes[path.name])
+        self.writer = SummaryWriter(str(folder))
+
+    def log_metrics(self, values: list[Any]) -> None:
+        for value in values:
+            self.writer.add_scalar(value.name, value.value, value.x_plot)
+
+    def sizes(self) -> dict[str, int]:
+        self.writer.flush()
+        return {path.name: path.stat().st_size for path in sorted(self.folder.glob(_EVENTS))}
+
+    def log_summary(self, config: Config, results: dict[str, Any]) -> None:
+        matrix = results["accuracy_matrix"]
+        picture = to_pixels(accuracy_matrix_figure(matrix, results["task_names"]))
+        self.writer.add_image("accuracy/matrix", picture, len(matrix))
+        settings = dataclasses.asdict(config)
+        for section in SECTIONS:
+            settings.update({f"{section}.{key}": value for key, value in settings.pop(section).items()})
+        plain = {k: v if isinstance(v, bool | int | float) else str(v) for k, v in settings.items()}
+        # `add_hparams` would open a second run, and log these curves' last points again.
+        for summary in hparams(plain, {"accuracy/mean": 0, "forgetting": 0}):
+            self.writer._get_file_writer().add_summary(summary)
+
+    def close(self) -> None:
+        self.writer.close()

@@ -1,0 +1,214 @@
+"""One run: learn the stream, evaluate, and keep the folder up to date after every task."""
+
+import contextlib
+import dataclasses
+import importlib.metadata
+import platform
+import statistics
+import time
+import warnings
+from pathlib import Path
+from typing import Any
+
+from crwn_avalanche import report
+from crwn_avalanche.errors import CRWNError
+from crwn_avalanche.experiment import build
+from crwn_avalanche.experiment.board import Board
+from crwn_avalanche.experiment.config import Config
+from crwn_avalanche.experiment.folder import check_continues, check_free, clear, holds_run, locked
+from crwn_avalanche.experiment.progress import plain_console, progress_bar
+from crwn_avalanche.experiment.results import write_results
+from crwn_avalanche.experiment.yaml_file import dump_yaml
+from crwn_avalanche.storage.checkpoint import Checkpoint
+from crwn_avalanche.storage.files import write_atomically
+from crwn_avalanche.strategies.hardware import gather, on_rank_zero, stop_other_ranks
+
+_LIBRARIES = ("crwn-avalanche", "torch", "torchvision", "lightning", "avalanche-lib", "numpy")
+
+
+@dataclasses.dataclass
+class _Progress:
+    """What a checkpoint holds of the run beyond the strategy."""
+
+    fingerprint: str
+    task_names: list[str] = dataclasses.field(default_factory=list)
+    train_seconds: float = 0.0
+    eval_seconds: float = 0.0
+    evaluations: int = 0
+    event_sizes: dict[str, int] = dataclasses.field(default_factory=dict)
+
+
+class Run:
+    """Building it checks the config and the data, and touches no folder."""
+
+    def __init__(self, config: Config) -> None:
+        config = build.complete(config)
+        self.benchmark = build.build_benchmark(config)
+        self.model = build.build_model(config, self.benchmark)
+        self.config = build.with_recipe(config, self.model)
+        self.tasks = self.benchmark.n_experiences
+        self.progress = _Progress(self.benchmark.data.fingerprint)
+        self.board: Board | None = None
+
+    def execute(
+        self, folder: Path, *, resume: bool = False, overwrite: bool = False
+    ) -> dict[str, Any] | None:
+        """Returns the results, on rank 0."""
+        self.folder = folder
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "No loggers specified")
+            self.strategy = build.build_strategy(self.config, self.model)
+        (self.metrics,) = self.strategy.evaluator.metrics
+        fabric = self.strategy.fabric
+        with contextlib.ExitStack() as self._cleanup:
+            try:
+                if on_rank_zero(fabric, lambda: self._claim(resume, overwrite)):
+                    self._resume()
+                on_rank_zero(fabric, self._open)
+                self._learn()
+            except BaseException:
+                stop_other_ranks(fabric)
+                raise
+            return self._finish(self.board) if self.board else None
+
+    def check_data(self, fingerprint: str, task_names: list[str], folder: Path) -> None:
+        """Refuse to continue a run that has learned these tasks, unless our stream begins with them."""
+        if len(task_names) > self.tasks:
+            raise CRWNError(
+                f"{folder} has learned {len(task_names)} tasks already, and tasks is now {self.tasks}"
+            )
+        if (fingerprint, task_names) != (
+            self.benchmark.data.fingerprint,
+            self.benchmark.task_names[: len(task_names)],
+        ):
+            raise CRWNError(f"{folder} holds a run on other data: the examples or the tasks have changed")
+
+    def _claim(self, resume: bool, overwrite: bool) -> bool:
+        """Whether there is a checkpoint to go on from."""
+        self._cleanup.enter_context(locked(self.folder))
+        if overwrite:
+            clear(self.folder)
+        elif resume and holds_run(self.folder):
+            check_continues(self.folder, self.config)
+        else:
+            check_free(self.folder)
+        has_results = (self.folder / "results.json").exists()  # then a missing checkpoint is damage
+        return has_results or Checkpoint(self.folder).exists()
+
+    def _resume(self) -> None:
+        self.progress = _Progress(**self.strategy._resume(self.folder))
+        self.check_data(self.progress.fingerprint, self.progress.task_names, self.folder)
+        if self._joint and self.metrics.learned < self.tasks:
+            raise CRWNError("a jointly trained run cannot be extended: start a new one with all the tasks")
+
+    def _open(self) -> None:
+        write_atomically(self.folder / "config.yaml", dump_yaml(dataclasses.asdict(self.config)))
+        self.board = Board(self.folder / "tensorboard", self.progress.event_sizes)
+        self._cleanup.callback(self.board.close)
+        self.strategy.evaluator.loggers.append(self.board)
+        if self.config.report:
+            self.strategy.plugins.append(report.GeometryPlugin(self.board.writer))
+        if self.config.data.get("sample"):
+            plain_console().print(
+                "This is a sample of MNIST (6,000 training and 1,000 test digits), so accuracy is lower than "
+                "on all of it. For that: crwn run local-10d"
+            )
+
+    @property
+    def _joint(self) -> bool:
+        return bool(getattr(self.strategy, "joint", False))
+
+    def _to_evaluate(self, learned: int) -> range:
+        if self.config.evaluate == "all" or learned == self.tasks:
+            return range(self.tasks)
+        return range(0 if self.config.evaluate == "seen" else max(learned - 1, 0), learned)
+
+    def _learn(self) -> None:
+        progress, done = self.progress, self.metrics.learned
+        if not done:
+            self._evaluate()  # the untrained model, which forward transfer is measured against
+        stops = [n for n in range(done + 1, self.tasks + 1) if n == self.tasks or not self._joint]
+        bar = progress_bar(self.config.name, self.tasks, done) if self.board else contextlib.nullcontext()
+        with bar as update:
+            for learned in stops:
+                start = time.perf_counter()
+                self.strategy.train(self.benchmark.train_stream[learned - 1])
+                progress.train_seconds += time.perf_counter() - start
+                self._evaluate()
+                progress.task_names = self.benchmark.task_names[:learned]
+                progress.event_sizes = self.board.sizes() if self.board else {}
+                self.strategy._save(self.folder, extra=dataclasses.asdict(progress))
+                if update:
+                    write_results(self.folder, self._results(complete=False))
+                    update(learned, self._seconds_left(), self.metrics.accuracy[learned][learned - 1])
+        if not stops and len(self.metrics.accuracy[done]) < self.tasks:
+            self._evaluate()  # the run is ended earlier than it was meant to, so it lacks its final pass
+        gather(self.strategy.fabric, None)
+
+    def _evaluate(self) -> None:
+        if tasks := self._to_evaluate(self.metrics.learned):
+            start = time.perf_counter()
+            self.strategy.eval(self.benchmark.streams[self.config.split][tasks.start : tasks.stop])
+            self.progress.eval_seconds += time.perf_counter() - start
+            self.progress.evaluations += len(tasks)
+
+    def _seconds_left(self) -> float:
+        progress, learned = self.progress, self.metrics.learned
+        evaluations = sum(len(self._to_evaluate(n)) for n in range(learned + 1, self.tasks + 1))
+        training = progress.train_seconds * (self.tasks - learned) / learned
+        return training + progress.eval_seconds * evaluations / progress.evaluations
+
+    def _finish(self, board: Board) -> dict[str, Any]:
+        results = self._results(complete=True)
+        board.log_summary(self.config, results)
+        board.close()
+        write_results(self.folder, results)
+        if self.config.report:
+            report.write_report(self.folder, model=self.model, data=self.benchmark.data)
+        return results
+
+    def _results(self, complete: bool) -> dict[str, Any]:
+        config, model, data = self.config, self.model, self.benchmark.data
+        measured = self.metrics.result()
+        matrix = [row + [None] * (self.tasks - len(row)) for row in measured["accuracy_matrix"]]
+        losses = dict(
+            zip(*self.strategy.evaluator.all_metric_results.get("loss/train", ((), ())), strict=True)
+        )
+        shared_bytes = model.stored_bytes(None)
+        task_bytes = sum(tensor.nbytes for tensor in model.state_dict().values()) - shared_bytes
+        return {
+            "name": config.name,
+            "complete": complete,
+            "strategy": config.strategy["name"],
+            "model": config.model["name"],
+            "seed": config.seed,
+            **measured,
+            "accuracy_matrix": matrix,
+            "train_loss": [losses.get(learned + 1) for learned in range(len(matrix))],
+            "task_names": list(data.task_names),
+            "task_labels": data.labels,
+            "parameters_per_task": round(statistics.fmean(map(model.parameters_per_task, model.task_labels))),
+            "bytes_per_task": round(task_bytes / len(model.tasks)),
+            "shared_bytes": shared_bytes,
+            "train_seconds": self.progress.train_seconds,
+            "eval_seconds": self.progress.eval_seconds,
+            "published": config.published,
+            "published_deviation": config.published_deviation,
+            "data": {
+                "name": data.name,
+                "fingerprint": data.fingerprint,
+                "tasks": self.tasks,
+                "split": config.split,
+                "sample": bool(config.data.get("sample")),
+            },
+            "hardware": {
+                "device": self.strategy.device.type,
+                "processes": self.strategy.fabric.world_size,
+                "parallel": self.strategy.parallel,
+                "threads": config.threads,
+            },
+            "versions": {
+                "python": platform.python_version(),
+                **{n: importlib.metadata.version(n) for n in _LIBRARIES},
+            },
+        }

@@ -1,0 +1,162 @@
+"""A checkpoint: a JSON document and the tensors it names, written in proportion to what changed.
+
+``tensors/`` holds safetensors files named by their digest. ``journal-*.jsonl`` has a line of changes to
+the document for each save. Neither is ever rewritten, and a save takes effect only when ``checkpoint.json``
+is replaced by one that covers its line, so a crash at any moment leaves the save before it.
+"""
+
+import hashlib
+import json
+import os
+import re
+import uuid
+import zlib
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import safetensors.torch
+import torch
+from torch import Tensor
+
+from crwn_avalanche.errors import CRWNError
+from crwn_avalanche.storage.files import read_json, write_atomically, write_json
+
+FORMAT_VERSION = 1
+_OWN_FILE = re.compile(r"journal-[0-9a-f]+\.jsonl|[0-9a-f]{32}\.safetensors")
+
+
+class Checkpoint:
+    """The checkpoint of ``folder``. To save, ``put`` the tensors and ``commit`` a document that names them."""
+
+    def __init__(self, folder: str | Path) -> None:
+        folder = Path(folder).expanduser().absolute()
+        self.folder = folder if (folder / "checkpoint.json").exists() else folder / "checkpoint"
+        self._head = self.folder / "checkpoint.json"
+        self._journal = self.folder / f"journal-{uuid.uuid4().hex[:8]}.jsonl"
+        self._length, self._digest = 0, hashlib.sha256()
+        self._document: Any = None
+        self._known: dict[str, tuple[list, str]] = {}
+        self._in_use: set[str] = set()
+
+    def exists(self) -> bool:
+        return self._head.exists()
+
+    def is_foreign(self) -> bool:
+        """Whether the folder holds a checkpoint other than the one this object last read or wrote."""
+        return self.exists() and read_json(self._head, FORMAT_VERSION) != self._summary(
+            self._length, self._digest
+        )
+
+    def read(self) -> dict[str, Any]:
+        if not self.exists():
+            raise CRWNError(f"there is no checkpoint in {self.folder.parent}: {self._head} does not exist")
+        head = read_json(self._head, FORMAT_VERSION)
+        if not isinstance(head.get("bytes"), int):
+            raise CRWNError(f"{self._head} is damaged: it does not say how long the journal is")
+        self._journal = self._own(self.folder, head.get("journal"))
+        content = _read(self._journal)[: head["bytes"]]
+        self._length, self._digest = len(content), hashlib.sha256(content)
+        if self._digest.hexdigest() != head.get("sha256"):
+            raise CRWNError(f"{self._journal} is damaged: it does not match the digest in {self._head.name}")
+        root: list[Any] = [None]
+        for line in content.splitlines():
+            for path, value in json.loads(line):
+                _assign(root, path, value)
+        self._document = root[0]
+        return json.loads(json.dumps(self._document))
+
+    def get(self, name: str) -> dict[str, Tensor]:
+        path = self._own(self.folder / "tensors", f"{name}.safetensors")
+        content = _read(path)
+        if _name_of(content) != name:
+            raise CRWNError(f"{path} is damaged: its content does not match the digest in its name")
+        return safetensors.torch.load(content)
+
+    def put(self, role: str, tensors: Mapping[str, Tensor]) -> str:
+        """Store tensors unless they are stored already, and return the name to ``get`` them by."""
+        tensors = {key: tensor.detach().cpu().contiguous() for key, tensor in tensors.items()}
+        # A checksum in place costs far less than serialising, and misses no edit, as version counters do.
+        sums = [(key, t.dtype, t.shape, _checksum(t)) for key, t in tensors.items()]
+        known_sums, name = self._known.get(role, (None, ""))
+        if sums != known_sums or not self._tensor_file(name).exists():
+            content = safetensors.torch.save({key: tensor.clone() for key, tensor in tensors.items()})
+            name = _name_of(content)
+            path = self._tensor_file(name)
+            if not path.exists() or path.read_bytes() != content:
+                path.parent.mkdir(parents=True, exist_ok=True)
+                write_atomically(path, content)
+            self._known[role] = sums, name
+        self._in_use.add(name)
+        return name
+
+    def commit(self, document: dict[str, Any]) -> None:
+        document = json.loads(json.dumps(document, allow_nan=False))
+        line = (
+            json.dumps(list(_changes([0], self._document, document)), separators=(",", ":")).encode() + b"\n"
+        )
+        self.folder.mkdir(parents=True, exist_ok=True)
+        with self._journal.open("ab") as journal:
+            journal.truncate(self._length)  # drops the line of a save that never took effect
+            journal.write(line)
+            journal.flush()
+            os.fsync(journal.fileno())
+        digest = self._digest.copy()
+        digest.update(line)
+        write_json(self._head, self._summary(self._length + len(line), digest))
+        self._length, self._digest, self._document = self._length + len(line), digest, document
+        keep = {self._journal, *map(self._tensor_file, self._in_use)}
+        self._in_use = set()
+        for path in [*self.folder.glob("*"), *self.folder.glob("tensors/*")]:
+            if path not in keep and (_OWN_FILE.fullmatch(path.name) or path.suffix == ".partial"):
+                path.unlink()
+
+    def _summary(self, length: int, digest: Any) -> dict[str, Any]:
+        journal = {"journal": self._journal.name, "bytes": length, "sha256": digest.hexdigest()}
+        return {"format_version": FORMAT_VERSION, **journal}
+
+    def _tensor_file(self, name: str) -> Path:
+        return self.folder / "tensors" / f"{name}.safetensors"
+
+    def _own(self, folder: Path, name: object) -> Path:
+        if not _OWN_FILE.fullmatch(str(name)):
+            raise CRWNError(f"{self._head} is damaged: it names the file {name!r}")
+        return folder / str(name)
+
+
+def _read(path: Path) -> bytes:
+    if not path.is_file():
+        raise CRWNError(f"the checkpoint is damaged: {path} is missing")
+    return path.read_bytes()
+
+
+def _name_of(content: bytes) -> str:
+    return hashlib.sha256(content).hexdigest()[:32]
+
+
+def _checksum(tensor: Tensor) -> int:
+    return zlib.crc32(tensor.reshape(-1).view(torch.uint8).numpy().data) if tensor.numel() else 0
+
+
+def _changes(path: list, old: Any, new: Any) -> Iterator[tuple[list, Any]]:
+    """Assignments that turn ``old`` into ``new``. What only grew is not written again."""
+    if isinstance(old, dict) and isinstance(new, dict) and list(new)[: len(old)] == list(old):
+        for key, value in new.items():
+            yield from _changes([*path, key], old[key], value) if key in old else [([*path, key], value)]
+    elif isinstance(old, list) and isinstance(new, list) and 0 < len(old) <= len(new):
+        if old != new[: len(old)]:
+            for i, value in enumerate(old):
+                yield from _changes([*path, i], value, new[i])
+        yield from (([*path, i], new[i]) for i in range(len(old), len(new)))
+    elif old != new or type(old) is not type(new):
+        yield path, new
+
+
+def _assign(root: Any, path: list, value: Any) -> None:
+    *parents, last = path
+    for key in parents:
+        root = root[key]
+    if isinstance(root, list) and last == len(root):
+        root.append(value)
+    else:
+        root[last] = value

@@ -1,0 +1,129 @@
+"""A model in a checkpoint."""
+
+import inspect
+import json
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+import crwn_avalanche
+from crwn_avalanche.errors import CRWNError
+from crwn_avalanche.models.backbone import without_download
+from crwn_avalanche.models.base import ContinualModel
+from crwn_avalanche.models.router import Router
+from crwn_avalanche.models.tasks import task_of_key
+from crwn_avalanche.seeding import seeded
+from crwn_avalanche.storage.checkpoint import Checkpoint
+
+_OWN_MODULE = "(a module of the user's)"
+
+
+def load(
+    folder: str | Path, device: torch.device | str = "cpu", *, backbone: nn.Module | None = None
+) -> ContinualModel:
+    """The trained model of a run, or of ``strategy.save``, in evaluation mode.
+
+    Args:
+        backbone: Only for a model that was built on a module of your own: one of the same architecture.
+            Its weights are filled from the checkpoint.
+    """
+    checkpoint = Checkpoint(folder)
+    stored = checkpoint.read()["model"]
+    model = build_model(stored, backbone)
+    restore_model(model, stored, checkpoint)
+    return model.to(device).eval()
+
+
+def save(model: ContinualModel, folder: str | Path, *, overwrite: bool = False) -> None:
+    """Store a model by itself, for ``load``, ``crwn predict`` and ``crwn export``."""
+    checkpoint = Checkpoint(folder)
+    if checkpoint.exists() and not overwrite:
+        raise CRWNError(f"{folder} already holds a checkpoint: choose another folder, or pass overwrite=True")
+    checkpoint.commit({"model": store_model(model, checkpoint)})
+
+
+def describe_model(model: ContinualModel) -> dict[str, Any]:
+    """What ``build_model`` needs, as JSON values."""
+    arguments = {name: _plain(model, name, value) for name, value in model.arguments.items()}
+    router = None if model.router is None else model.router.arguments
+    return {"class": _class_name(type(model)), "arguments": arguments, "router": router}
+
+
+def build_model(description: dict[str, Any], backbone: nn.Module | None = None) -> ContinualModel:
+    """The model without its tasks and stored weights."""
+    arguments = dict(description["arguments"])
+    if arguments.get("backbone") == _OWN_MODULE:
+        if backbone is None:
+            raise CRWNError("this model was built on your own module: pass one like it as backbone=...")
+        arguments["backbone"] = backbone
+    with without_download(), seeded(0):
+        model = _model_class(description["class"])(**arguments)
+    if description["router"] is not None:
+        model.router = Router(**description["router"])
+    return model
+
+
+def store_model(model: ContinualModel, checkpoint: Checkpoint) -> dict[str, Any]:
+    """One file for each task, one for the fixed tensors and one for the trained shared ones."""
+    trained = {name for name, _ in model.named_parameters() if not name.startswith("backbone.")}
+    parts: dict[str, dict[str, Tensor]] = {"fixed": {}, "shared": {}}
+    for key, tensor in model.state_dict().items():
+        label = task_of_key(key)
+        part = f"task {label}" if label is not None else "shared" if key in trained else "fixed"
+        parts.setdefault(part, {})[key] = tensor
+    files = {part: checkpoint.put(part, tensors) for part, tensors in parts.items() if tensors}
+    return {**describe_model(model), "metadata": model.metadata, "tasks": model.task_labels, "files": files}
+
+
+def restore_model(model: ContinualModel, stored: dict[str, Any], checkpoint: Checkpoint) -> None:
+    state = {key: tensor for name in stored["files"].values() for key, tensor in checkpoint.get(name).items()}
+    for label in model.task_labels:
+        model.remove_task(label)
+    model.load_state_dict(state)
+    for label in stored["tasks"]:  # in their order, and with those that own no tensor
+        if not model.has_task(label):
+            model.add_task(label)
+        model.tasks[str(label)] = model.tasks.pop(str(label))
+    model.metadata = stored["metadata"]
+
+
+def _plain(model: ContinualModel, name: str, value: Any) -> Any:
+    if name == "backbone" and isinstance(value, nn.Module):
+        return _OWN_MODULE
+    try:
+        return json.loads(json.dumps(value, default=lambda number: number.tolist()))
+    except AttributeError:
+        raise CRWNError(
+            f"{type(model).__name__}'s argument {name} cannot be saved: it is a {type(value).__name__}, and "
+            "only numbers, text, lists and dicts can"
+        ) from None
+
+
+def _class_name(cls: type) -> str:
+    """Our own models go by their public name, which outlives any move between files."""
+    ours = cls.__module__.startswith("crwn_avalanche.") and cls.__name__ in crwn_avalanche.__all__
+    return cls.__name__ if ours else f"{cls.__module__}.{cls.__qualname__}"
+
+
+def _model_class(name: str) -> type[ContinualModel]:
+    """A checkpoint never causes an import: a user's class must be defined already."""
+    if name in crwn_avalanche.__all__:
+        ours = getattr(crwn_avalanche, name)
+        if inspect.isclass(ours) and issubclass(ours, ContinualModel):
+            return ours
+    defined = list(_subclasses(ContinualModel))
+    exact = [cls for cls in defined if _class_name(cls) == name]
+    # A class that was defined in a script has another module name when that script is imported.
+    matches = exact or [cls for cls in defined if name == f"__main__.{cls.__qualname__}"]
+    if not matches:
+        raise CRWNError(f"the checkpoint holds a {name}: import that class in Python, then load it")
+    return matches[-1]
+
+
+def _subclasses(cls: type) -> Iterator[Any]:
+    for subclass in cls.__subclasses__():
+        yield subclass
+        yield from _subclasses(subclass)

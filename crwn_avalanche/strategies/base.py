@@ -1,0 +1,271 @@
+"""The strategy that every method shares."""
+
+import contextlib
+import warnings
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from avalanche.training.plugins.evaluation import default_evaluator
+from avalanche.training.templates.base import _group_experiences_by_stream
+from lightning.fabric import Fabric
+
+from crwn_avalanche.benchmarks.loading import batches_of, check_not_empty, task_labels_in
+from crwn_avalanche.benchmarks.stream import describe_data
+from crwn_avalanche.data.batches import order_seed
+from crwn_avalanche.errors import CRWNError, check_int
+from crwn_avalanche.models.base import ContinualModel, finish_training
+from crwn_avalanche.models.guard import Guard
+from crwn_avalanche.models.router import Router
+from crwn_avalanche.recipes import Recipe
+from crwn_avalanche.seeding import derive_seed, seeded, using_threads
+from crwn_avalanche.storage.checkpoint import Checkpoint
+from crwn_avalanche.strategies import hardware
+from crwn_avalanche.strategies.loop import ExperienceLoop
+from crwn_avalanche.strategies.plugins import forget_watched, is_observer, watch_current_task
+from crwn_avalanche.strategies.state import resume_strategy, save_strategy
+from crwn_avalanche.strategies.task_parallel import TaskParallel, choose_mode
+
+
+class ContinualStrategy(ExperienceLoop):
+    """Trains a ``ContinualModel`` task by task. Arguments not listed are Avalanche's or Lightning's.
+
+    Args:
+        model: By default the method's own, for MNIST.
+        recipe: By default the model's. ``optimizer``, ``criterion``, ``train_mb_size``, ``train_epochs`` and
+            ``train_steps`` each take the place of their part of it.
+        train_steps: The budget of a task in steps.
+        seed: Decides the order of examples and what plugins draw. By default the model's seed.
+        router: True, or the router's arguments, to evaluate without task labels.
+        parallel: How several devices share the work: ``auto``, ``task`` or ``data``.
+        threads: CPU threads of each process. Results are the same bit for bit only at the same count.
+        fabric: A Fabric that is already launched, in place of the four hardware arguments.
+    """
+
+    default_model: type[ContinualModel] | None = None
+
+    def __init__(
+        self,
+        *,
+        model: ContinualModel | None = None,
+        recipe: Recipe | None = None,
+        optimizer: torch.optim.Optimizer | None = None,
+        criterion: Any = None,
+        train_mb_size: int | None = None,
+        train_epochs: int | None = None,
+        train_steps: int | None = None,
+        eval_mb_size: int | None = 128,
+        plugins: Sequence[Any] | None = None,
+        evaluator: Any = default_evaluator,
+        eval_every: int = -1,
+        peval_mode: str = "epoch",
+        seed: int | None = None,
+        router: bool | dict[str, Any] = False,
+        device: torch.device | str | None = None,
+        accelerator: str = "cpu",
+        devices: int | list[int] | str = 1,
+        num_nodes: int = 1,
+        precision: str | int = "32-true",
+        parallel: str = "auto",
+        threads: int = 1,
+        fabric: Fabric | None = None,
+    ) -> None:
+        if model is None and self.default_model is not None:
+            model = self.default_model(seed=seed or 0)
+        if not isinstance(model, ContinualModel):
+            raise CRWNError(f"model must be a ContinualModel, such as FlyNet(), not {type(model).__name__}")
+        self.seed = model.seed if seed is None else seed
+        self.threads = threads
+        check_int("seed", self.seed, 0)
+        check_int("threads", threads)
+        check_int("eval_mb_size", 1 if eval_mb_size is None else eval_mb_size)
+        if recipe is None:
+            recipe = model.default_recipe
+            if optimizer is not None:  # its rate is meant as it stands
+                recipe = recipe.replace(schedule="constant", warmup_steps=0, first_task_lr=None)
+        given = {"batch_size": train_mb_size, "epochs": train_epochs, "steps": train_steps}
+        self.recipe = recipe.replace(**{name: value for name, value in given.items() if value is not None})
+        if router is not False and model.router is None:
+            model.router = Router(**({} if router is True else router))
+        if device is not None and torch.device(device).type != "cpu":
+            accelerator, devices = torch.device(device).type, [torch.device(device).index or 0]
+        self.fabric = fabric or hardware.start_fabric(accelerator, devices, num_nodes, precision)
+        plugins = [p for p in plugins or [] if self.fabric.is_global_zero or not is_observer(p)]
+        with hardware.avalanche_unaware():
+            super().__init__(
+                model=model.to(self.fabric.device),
+                optimizer=optimizer or self.recipe.make_optimizer([model.placeholder]),
+                criterion=criterion or self.recipe.criterion,
+                train_mb_size=self.recipe.batch_size,
+                train_epochs=self.recipe.epochs or 1,
+                eval_mb_size=eval_mb_size,
+                device=self.fabric.device,
+                plugins=plugins,
+                evaluator=evaluator,
+                eval_every=eval_every,
+                peval_mode=peval_mode,
+            )
+        self.train_steps = self.recipe.steps
+        if not self.fabric.is_global_zero:
+            hardware.drop_loggers(self.evaluator)
+        self._wanted_parallel, self._plugins_checked, self.parallel = parallel, -1, "single"
+        self._choose_parallel()
+        self._task_parallel = TaskParallel(self)
+        self._visits: dict[str, int] = {}
+        self._labels, self._order_seed = [], 0
+        self._assigned = self._is_ahead = self._warned_of_sharing = False
+        self._checkpoint: Checkpoint | None = None
+        self._built_in = {*vars(self), "_built_in"}
+
+    def train(
+        self, experiences: Any, eval_streams: Sequence[Any] | None = None, **kwargs: Any
+    ) -> dict[str, Any]:
+        """Learn one experience or several. Returns the evaluator's last metrics."""
+        experiences = experiences if isinstance(experiences, Iterable) else [experiences]
+        if self.eval_every >= 0:
+            experiences = list(experiences)
+        self._choose_parallel()
+        self.is_training = True
+        self.model.train().to(self.device)
+        watched = [] if self.eval_every < 0 else [experiences] if eval_streams is None else eval_streams
+        try:
+            with self._session(derive_seed(self.seed, "stream", self.clock.train_exp_counter)):
+                self._eval_streams = _group_experiences_by_stream(watched)
+                forget_watched(self)
+                self._before_training(**kwargs)
+                for experience in experiences:
+                    if self.parallel == "task":
+                        self._task_parallel.learn(experience, kwargs)
+                    else:
+                        self._learn(experience, **kwargs)
+                self._after_training(**kwargs)
+        finally:
+            self._train_cleanup()
+        return self.evaluator.get_last_metrics()
+
+    def eval(self, exp_list: Any, **kwargs: Any) -> dict[str, Any]:
+        """Evaluate one experience or several. It changes nothing, and draws on no shared generator."""
+        before = self._save_train_state()
+        if self.is_training and self.experience is not None:
+            forget_watched(self)
+        try:
+            with self._session(derive_seed(self.seed, "evaluation")):
+                return super().eval(exp_list, **kwargs)
+        finally:
+            self._load_train_state(before)
+
+    def save(self, folder: str | Path, *, overwrite: bool = False) -> None:
+        """Write a checkpoint between two tasks. Saving again to the same folder adds only what changed."""
+        self._save(folder, overwrite)
+
+    def resume(self, folder: str | Path) -> int:
+        """Restore what a strategy built like this one saved. Returns how many experiences it had learned."""
+        self._resume(folder)
+        return self.clock.train_exp_counter
+
+    def _save(self, folder: str | Path, overwrite: bool = False, extra: Any = None) -> None:
+        def write() -> None:
+            fresh = Checkpoint(folder)
+            checkpoint = (
+                self._checkpoint if self._checkpoint and self._checkpoint.folder == fresh.folder else fresh
+            )
+            if overwrite or not checkpoint.exists():
+                checkpoint = fresh
+            elif checkpoint.is_foreign():
+                raise CRWNError(f"{folder} holds another checkpoint: resume it, or pass overwrite=True")
+            self._checkpoint = checkpoint
+            save_strategy(self, checkpoint, extra)
+
+        hardware.on_rank_zero(self.fabric, write)
+
+    def _resume(self, folder: str | Path) -> Any:
+        checkpoint = Checkpoint(folder)
+        extra = resume_strategy(self, checkpoint)
+        self._checkpoint, self._task_parallel = checkpoint, TaskParallel(self)
+        hardware.gather(self.fabric, None)  # nobody writes until everybody has read
+        return extra
+
+    def _learn(self, experience: Any, **kwargs: Any) -> None:
+        """One experience, from start to end. If that fails, no half-learned task is left behind."""
+        visits, known = dict(self._visits), set(self.model.task_labels)
+        self._enter(experience)
+        try:
+            with seeded(self._order_seed, self.device):
+                self._before_training_exp(**kwargs)
+                self._train_exp(experience, **kwargs)
+                if self.model.router is not None:
+                    self._fit_router()
+                self._after_training_exp(**kwargs)
+        except BaseException:
+            self._restore_rates()
+            self._visits, self._guard = visits, Guard()
+            for label in set(self.model.task_labels) - known:
+                self.model.remove_task(label)
+            finish_training(self.model, [label for label in self._labels if label in known])
+            raise
+
+    def _enter(self, experience: Any) -> None:
+        check_not_empty(experience)
+        self.experience, self._labels = experience, self._labels_of(experience)
+        self._assigned = self._labels != task_labels_in(experience)
+        visit = self._visits.get(str(self._labels), 0)
+        self._visits[str(self._labels)] = visit + 1
+        self._order_seed = order_seed(self.seed, self._labels, visit)
+        describe_data(self.model, experience)
+        if visit and self.model.needs_task_labels and not self._warned_of_sharing:
+            self._warned_of_sharing = True
+            warnings.warn(
+                f"A second experience has the task label {self._labels[0]}, so it shares a context with the "
+                "first and may overwrite it. If they are different tasks, give the benchmark task labels "
+                "(return_task_id=True, or Avalanche's task_incremental_benchmark), or pass router=True.",
+                stacklevel=4,
+            )
+
+    def _labels_of(self, experience: Any) -> list[int]:
+        """With a router, a stream without task labels has a task for each experience."""
+        labels = task_labels_in(experience)
+        if self.model.router is None or labels != [0]:
+            return labels
+        stream = experience.origin_stream
+        labelled = isinstance(stream, Sequence) and any(task_labels_in(other) != [0] for other in stream)
+        return labels if labelled else [experience.current_experience]
+
+    def _fit_router(self) -> None:
+        whole = self.experience.dataset.eval()
+        for label in self._labels:
+            rows = whole.targets_task_labels.val_to_idx[label] if len(self._labels) > 1 else None
+            data = whole if rows is None else whole.subset(rows).eval()
+            self.model.router.fit_task(self.model, label, batches_of(data, 1024, device=self.device))
+
+    def _before_training_epoch(self, **kwargs: Any) -> None:
+        watch_current_task(self)
+        super()._before_training_epoch(**kwargs)
+
+    def _before_training_iteration(self, **kwargs: Any) -> None:
+        if self.eval_every > 0:
+            watch_current_task(self)
+        super()._before_training_iteration(**kwargs)
+
+    def _choose_parallel(self) -> None:
+        """Again whenever plugins were added, as Avalanche's own strategies do after they are built."""
+        plugins = [plugin for plugin in self.plugins if not is_observer(plugin)]
+        if len(plugins) != self._plugins_checked:
+            self.parallel = choose_mode(self._wanted_parallel, self.model, plugins, self.fabric)
+            self._plugins_checked = len(plugins)
+
+    @contextlib.contextmanager
+    def _session(self, seed: int) -> Iterator[None]:
+        with using_threads(self.threads), seeded(seed, self.device), hardware.avalanche_unaware():
+            yield
+
+    @contextlib.contextmanager
+    def _alone(self, **attributes: Any) -> Iterator[None]:
+        """Work without the other ranks for a while, with these attributes replaced."""
+        attributes["parallel"] = "single"
+        before = {name: vars(self)[name] for name in attributes}
+        vars(self).update(attributes)
+        try:
+            yield
+        finally:
+            vars(self).update(before)

@@ -1,0 +1,125 @@
+"""Devices and processes, through Lightning Fabric."""
+
+import contextlib
+import logging
+import sys
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any, TypeVar
+from unittest import mock
+
+import torch
+from avalanche.distributed import DistributedHelper
+from avalanche.logging import TensorboardLogger
+from lightning.fabric import Fabric
+from lightning.fabric.utilities.exceptions import MisconfigurationException
+from torch import Tensor
+
+from crwn_avalanche.errors import CRWNError, check_int
+
+T = TypeVar("T")
+
+_PRECISIONS = {"32": "32-true", "32-true": "32-true", "bf16": "bf16-mixed", "bf16-mixed": "bf16-mixed"}
+
+
+class RankLost(CRWNError):
+    """Another process of the run is gone."""
+
+
+def start_fabric(
+    accelerator: str, devices: int | list[int] | str, num_nodes: int, precision: str | int
+) -> Fabric:
+    """With several devices, Lightning starts this program again on each, unless a launcher already has."""
+    check_int("num_nodes", num_nodes)
+    if str(precision) not in _PRECISIONS:
+        raise CRWNError(
+            f"precision cannot be {precision!r}: choose 32-true or bf16-mixed. Weights stay in 32 bits, and "
+            "16-mixed would show plugins scaled gradients."
+        )
+    arguments: dict[str, Any] = {"accelerator": accelerator, "devices": devices, "num_nodes": num_nodes}
+    try:
+        with _lightning_quiet():
+            fabric = Fabric(**arguments, precision=_PRECISIONS[str(precision)])  # type: ignore[arg-type]
+    except (ValueError, RuntimeError, TypeError, MisconfigurationException) as error:
+        raise CRWNError(f"cannot use accelerator={accelerator!r} with devices={devices!r}: {error}") from None
+    if fabric.strategy.launcher is not None:
+        if hasattr(sys, "ps1") or "ipykernel" in sys.modules:
+            raise CRWNError(
+                "in a notebook, put the run in a function `main(fabric)` that passes fabric=fabric to the "
+                "strategy, and call Fabric(devices=2, strategy='ddp_notebook').launch(main)"
+            )
+        with _lightning_quiet():
+            fabric.launch()
+    return fabric
+
+
+def stop_other_ranks(fabric: Fabric) -> None:
+    for process in getattr(fabric.strategy.launcher, "procs", []):
+        process.terminate()
+
+
+@contextlib.contextmanager
+def _lightning_quiet() -> Iterator[None]:
+    logging.disable(logging.INFO)
+    try:
+        yield
+    finally:
+        logging.disable(logging.NOTSET)
+
+
+@contextlib.contextmanager
+def avalanche_unaware() -> Iterator[None]:
+    """Hide the process group from Avalanche, which would shard and pad every loader and stop reshuffling."""
+    if not torch.distributed.is_available() or not torch.distributed.is_initialized():
+        yield
+        return
+    with mock.patch.multiple(type(DistributedHelper), is_distributed=False, rank=0, world_size=1):
+        yield
+
+
+def drop_loggers(evaluator: Any) -> None:
+    """For ranks other than 0, whose copy of the user's script has opened loggers of its own."""
+    for logger in evaluator.loggers:
+        if isinstance(logger, TensorboardLogger):
+            events = Path(logger.writer._get_file_writer().event_writer._file_name)
+            logger.writer.close()
+            events.unlink(missing_ok=True)
+    evaluator.loggers = []
+
+
+@contextlib.contextmanager
+def _collective() -> Iterator[None]:
+    try:
+        yield
+    except RuntimeError as error:
+        raise RankLost(
+            f"another process of this run has stopped ({str(error).splitlines()[0][:120]})"
+        ) from None
+
+
+def gather(fabric: Fabric, value: T) -> list[T]:
+    """Every rank's value, on every rank."""
+    values: list[Any] = [value] * fabric.world_size
+    if fabric.world_size > 1:
+        with _collective():
+            torch.distributed.all_gather_object(values, value)
+    return values
+
+
+def total(fabric: Fabric, tensor: Tensor) -> Tensor:
+    with _collective():
+        return fabric.strategy.all_reduce(tensor, reduce_op="sum")
+
+
+def on_rank_zero(fabric: Fabric, action: Callable[[], T]) -> T:
+    """Every rank waits for ``action``, and gets its result or its error."""
+    outcome: Any = None
+    if fabric.is_global_zero:
+        try:
+            outcome = action()
+        except CRWNError as error:
+            outcome = error
+    outcome = gather(fabric, outcome)[0]
+    if isinstance(outcome, CRWNError):
+        raise outcome
+    return outcome

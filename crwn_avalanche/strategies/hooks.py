@@ -1,0 +1,59 @@
+"""The hooks of each step, sent only to those who listen.
+
+Avalanche's evaluator copies the experience for every hook, eight times a step, whether or not a metric uses
+it. That costs a tenth of a CRWN step.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+from avalanche.training.plugins import EvaluationPlugin
+from avalanche.training.templates import SupervisedTemplate
+
+_EMPTY_HOOKS = ("BasePlugin.", "BaseSGDPlugin.", "SupervisedPlugin.", "PluginMetric.")
+
+
+def listens(plugin: Any, event: str) -> bool:
+    if type(plugin) is EvaluationPlugin:
+        return any(listens(part, event) for part in (*plugin.metrics, *plugin.loggers))
+    hook = getattr(plugin, event, None)
+    return hook is not None and not getattr(hook, "__qualname__", "").startswith(_EMPTY_HOOKS)
+
+
+def _hook(event: str) -> Callable[..., None]:
+    def notify(self: "StepHooks", **kwargs: Any) -> None:
+        if event not in self._listeners:
+            self._listeners[event] = [plugin for plugin in self.plugins if listens(plugin, event)]
+        for plugin in self._listeners[event]:
+            getattr(plugin, event)(self, **kwargs)
+
+    return notify
+
+
+class StepHooks(SupervisedTemplate):
+    """Who listens is looked up again at every epoch."""
+
+    def __init__(self, **kwargs: Any) -> None:
+        super().__init__(**kwargs)
+        self._listeners: dict[str, list[Any]] = {}
+
+    def training_epoch(self, **kwargs: Any) -> None:
+        self._listeners = {}
+        super().training_epoch(**kwargs)
+
+    def eval_epoch(self, **kwargs: Any) -> None:
+        self._listeners = {}
+        super().eval_epoch(**kwargs)
+
+    _before_training_iteration = _hook("before_training_iteration")
+    _before_forward = _hook("before_forward")
+    _after_forward = _hook("after_forward")
+    _before_backward = _hook("before_backward")
+    _after_backward = _hook("after_backward")
+    _before_update = _hook("before_update")
+    _after_update = _hook("after_update")
+    _after_training_iteration = _hook("after_training_iteration")
+    _before_eval_iteration = _hook("before_eval_iteration")
+    _before_eval_forward = _hook("before_eval_forward")
+    _after_eval_forward = _hook("after_eval_forward")
+    _after_eval_iteration = _hook("after_eval_iteration")

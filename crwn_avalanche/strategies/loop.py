@@ -1,0 +1,222 @@
+"""Avalanche's loop over one experience, with our batches, optimiser and checks in its places."""
+
+import itertools
+import math
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+from lightning.fabric import Fabric
+from torch import Tensor
+
+from crwn_avalanche.benchmarks.loading import batches_of, check_not_empty, with_task_labels
+from crwn_avalanche.benchmarks.stream import describe_data
+from crwn_avalanche.data.batches import Batch, task_labels_of
+from crwn_avalanche.errors import CRWNError
+from crwn_avalanche.models.base import ContinualModel, finish_training, start_training
+from crwn_avalanche.models.features import FeatureCache
+from crwn_avalanche.models.guard import Guard
+from crwn_avalanche.recipes import Recipe, skip_gpu_probe
+from crwn_avalanche.strategies.data_parallel import average_gradients, shared_logits, with_logits
+from crwn_avalanche.strategies.hooks import StepHooks
+from crwn_avalanche.strategies.plugins import touches_eval_batches
+
+_LOADER_ARGUMENTS = ("num_workers", "pin_memory", "persistent_workers")
+
+
+class ExperienceLoop(StepHooks):
+    """The steps of training and evaluation. ``ContinualStrategy`` builds it and takes it through a stream."""
+
+    model: ContinualModel
+    recipe: Recipe
+    fabric: Fabric
+    train_steps: int | None
+    dataloader: Any
+    mbatch: Any
+    parallel: str
+    _labels: list[int]  # the tasks in training
+    _assigned: bool  # whether those labels are ours, because the benchmark gives none
+    _order_seed: int
+    _is_ahead: bool  # whether earlier tasks are still being learned on other ranks
+
+    def __init__(self, **kwargs: Any) -> None:
+        super().__init__(**kwargs)
+        self._features, self._guard = FeatureCache(), Guard()
+        self._trainable: list[Any] = []
+        self._step = self._total_steps = 0
+        self._first_task = False
+        self._peak_rates: list[float] = []
+        self._given_logits: Tensor | None = None
+
+    @property
+    def train_epochs(self) -> int:
+        """Setting it replaces a budget in steps. Under such a budget, it is how many epochs those take."""
+        return self._epochs
+
+    @train_epochs.setter
+    def train_epochs(self, epochs: int) -> None:
+        self._epochs, self.train_steps = epochs, None
+
+    # Data
+
+    def make_train_dataloader(self, shuffle: bool = True, drop_last: bool = False, **kwargs: Any) -> None:
+        seed = self._order_seed if shuffle else None
+        self.dataloader = self._batches(self.train_mb_size, kwargs, seed=seed, drop_last=drop_last)
+        self._plan_steps()
+
+    def make_eval_dataloader(self, **kwargs: Any) -> None:
+        check_not_empty(self.experience)
+        describe_data(self.model, self.experience, learning=False)
+        self.dataloader = self._batches(self.eval_mb_size, kwargs)
+
+    def _batches(self, size: int, kwargs: dict[str, Any], **order: Any) -> Any:
+        arguments = {name: kwargs[name] for name in _LOADER_ARGUMENTS if kwargs.get(name)}
+        return batches_of(self.adapted_dataset, size, device=self.device, **order, **arguments)
+
+    def _unpack_minibatch(self) -> None:
+        self.mbatch = self._on_device(self.mbatch)
+        self._guard.inputs(self.mbatch[0])
+        self.mbatch[1] = self._guard.labels(self.mbatch[1], self._label_limit())
+
+    def _label_limit(self) -> int:
+        return self.model.num_classes
+
+    def _on_device(self, batch: Any) -> Any:
+        if isinstance(batch, Batch) and batch[1].device == self.device:
+            return batch
+        return [part.to(self.device, non_blocking=True) for part in with_task_labels(batch)]
+
+    # Model and optimiser
+
+    def model_adaptation(self, model: Any = None) -> Any:
+        """Nothing: Avalanche calls this in evaluation too, where it must not create tasks."""
+        return self.model if model is None else model
+
+    def check_model_and_optimizer(self, **kwargs: Any) -> None:
+        self._trainable = start_training(self.model, self._labels)
+        self._first_task = self.model.task_labels == self._labels and not self._is_ahead
+        self.make_optimizer()
+
+    def make_optimizer(self, **kwargs: Any) -> None:
+        """A fresh start on only this task's parameters, in the same object, which a scheduler may hold."""
+        groups = self.optimizer.param_groups
+        home = {parameter: i for i, group in enumerate(groups) for parameter in group["params"]}
+        for i, group in enumerate(groups):
+            group["params"] = [parameter for parameter in self._trainable if home.get(parameter, 0) == i]
+            group.pop("param_names", None)
+        self.optimizer.state.clear()
+        self.optimizer.zero_grad()
+        if self.device.type == "cpu":
+            skip_gpu_probe(self.optimizer)
+
+    # Steps
+
+    def _plan_steps(self) -> None:
+        if not len(self.dataloader):
+            raise CRWNError("the experience has fewer examples than one batch, and drop_last drops them all")
+        if self.train_steps:
+            self._total_steps = self.train_steps * len(self._labels)
+            self._epochs = math.ceil(self._total_steps / len(self.dataloader))
+        else:
+            self._total_steps = self._epochs * len(self.dataloader)
+
+    def _train_exp(self, experience: Any, eval_streams: Any = None, **kwargs: Any) -> None:
+        self._plan_steps()  # again, since a plugin may have replaced the loader
+        self._step, self._stop_training = 0, False
+        super()._train_exp(experience, **kwargs)
+        self._stop_training = False
+        finish_training(self.model, self._labels)
+
+    def training_epoch(self, **kwargs: Any) -> None:
+        loader, left = self.dataloader, self._total_steps - self._step
+        if self.train_steps and left < len(loader):
+            self.dataloader = _Sized(itertools.islice(loader, left), left)
+        super().training_epoch(**kwargs)
+        self.dataloader = loader
+        self._guard.settle()
+
+    def eval_epoch(self, **kwargs: Any) -> None:
+        # A plugin that changes batches needs its change to come before the logits.
+        if self.parallel != "single" and not any(map(touches_eval_batches, self.plugins)):
+            self.dataloader = _Sized(self._sharing_evaluation(self.dataloader), len(self.dataloader))
+        super().eval_epoch(**kwargs)
+        self._guard.settle()
+
+    def _sharing_evaluation(self, loader: Iterable[Any]) -> Iterator[Any]:
+        for batch, self._given_logits in with_logits(
+            self.fabric, map(self._on_device, loader), self._evaluate
+        ):
+            yield batch
+
+    def forward(self) -> Tensor:
+        if not self.is_training:
+            logits, self._given_logits = self._given_logits, None
+            return self._evaluate(self.mbatch) if logits is None else logits
+        labels = self._labels[0] if self._assigned else task_labels_of(self.mbatch)
+        with self.fabric.autocast():
+            if self.parallel != "data":
+                return self._logits(self.mbatch, labels).float()
+            features = self._features.encode(self.model, self.mbatch)
+
+            def logits_of(rows: slice) -> Tensor:
+                return self.model.classify(
+                    features[rows], labels if isinstance(labels, int) else labels[rows]
+                ).float()
+
+            return shared_logits(self.fabric, len(features), logits_of)
+
+    def _logits(self, batch: Any, labels: Any) -> Tensor:
+        if self.model.costly_encoding:
+            return self.model.classify(self._features.encode(self.model, batch), labels)
+        return self.model(batch[0], labels)
+
+    def _evaluate(self, batch: Any) -> Tensor:
+        with self.fabric.autocast():
+            return self._predict(batch).float()
+
+    def _predict(self, batch: Any) -> Tensor:
+        if self.model.router is not None:
+            return self.model(batch[0])
+        return self._logits(batch, task_labels_of(batch))
+
+    def criterion(self) -> Tensor:
+        loss = super().criterion()
+        penalty = self.model.penalty(self._labels) if self.is_training else None
+        return loss if penalty is None else loss + penalty
+
+    def backward(self) -> None:
+        self._guard.loss(self.loss)
+        if self.loss.requires_grad:  # a replayed batch may hold frozen tasks only
+            super().backward()
+        if self.parallel == "data":
+            average_gradients(self.fabric, self._trainable, some_unused=len(self._labels) > 1)
+
+    def _before_update(self, **kwargs: Any) -> None:
+        """The recipe's schedule scales the rates for the update alone, so a scheduler still owns them."""
+        factor = self.recipe.lr_factor(self._step, self._total_steps, self._first_task)
+        self._peak_rates = [group["lr"] for group in self.optimizer.param_groups] if factor != 1 else []
+        for group, rate in zip(self.optimizer.param_groups, self._peak_rates, strict=False):
+            group["lr"] = rate * factor
+        super()._before_update(**kwargs)
+
+    def _after_update(self, **kwargs: Any) -> None:
+        self._restore_rates()
+        self._step += 1
+        super()._after_update(**kwargs)
+
+    def _restore_rates(self) -> None:
+        for group, rate in zip(self.optimizer.param_groups, self._peak_rates, strict=False):
+            group["lr"] = rate
+        self._peak_rates = []
+
+
+class _Sized:
+    """Batches with a length, which progress bars ask for."""
+
+    def __init__(self, batches: Iterator[Any], length: int) -> None:
+        self.batches, self.length = batches, length
+
+    def __iter__(self) -> Iterator[Any]:
+        return self.batches
+
+    def __len__(self) -> int:
+        return self.length

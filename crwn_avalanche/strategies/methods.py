@@ -1,0 +1,115 @@
+"""The methods: each is the shared strategy with a model of its own."""
+
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from avalanche.benchmarks.scenarios.dataset_scenario import DatasetExperience
+from avalanche.benchmarks.utils.utils import concat_datasets
+from torch import Tensor
+
+from crwn_avalanche.benchmarks.loading import task_labels_in
+from crwn_avalanche.benchmarks.stream import describe_data
+from crwn_avalanche.errors import CRWNError, check_choice
+from crwn_avalanche.models.base import ContinualModel
+from crwn_avalanche.models.batch_ensemble import BatchEnsembleNet
+from crwn_avalanche.models.flynet import FlyNet
+from crwn_avalanche.models.mtl import MLP, MTLNet
+from crwn_avalanche.models.psp import PSPNet
+from crwn_avalanche.models.supsup import SupSupNet
+from crwn_avalanche.strategies.base import ContinualStrategy
+
+
+class CRWN(ContinualStrategy):
+    """Fixed random weights and a learned context for each task: ``FlyNet`` unless given another model."""
+
+    default_model = FlyNet
+
+
+class PSP(ContinualStrategy):
+    """Parameter superposition. Its weights are shared, so it forgets."""
+
+    default_model = PSPNet
+
+
+class BatchEnsemble(ContinualStrategy):
+    """Rank-one factors for each task, on weights that the first task trains."""
+
+    default_model = BatchEnsembleNet
+
+
+class SupSup(ContinualStrategy):
+    """A learned mask for each task, on fixed random weights.
+
+    Args:
+        infer_task: ``batch`` or ``image`` to evaluate without task labels, by inferring the task of each
+            batch or of each image. It works best with ``SupSupNet(extra_outputs=190)``.
+    """
+
+    default_model = SupSupNet
+
+    def __init__(self, *, infer_task: str | None = None, **kwargs: Any) -> None:
+        if infer_task is not None:
+            check_choice("infer_task", infer_task, ("batch", "image"))
+        self.infer_task = infer_task
+        super().__init__(**kwargs)
+        if infer_task and not isinstance(self.model, SupSupNet):
+            raise CRWNError(f"infer_task needs a SupSupNet, not a {type(self.model).__name__}")
+
+    def _predict(self, batch: Any) -> Tensor:
+        if self.infer_task is None or not isinstance(self.model, SupSupNet):
+            return super()._predict(batch)
+        labels = (
+            self.model.infer_task(batch[0], per_image=self.infer_task == "image") if self.model.tasks else 0
+        )
+        return self.model(batch[0], labels)
+
+
+class MTL(ContinualStrategy):
+    """Multi-task learning, the upper bound: one network for each task.
+
+    Args:
+        joint: Train one network on the tasks mixed together, with the budgets of them all. ``train`` then
+            takes a whole stream; given one experience, it trains on that and all before it.
+    """
+
+    default_model: type[ContinualModel] = MTLNet
+
+    def __init__(self, *, joint: bool = False, **kwargs: Any) -> None:
+        self.joint = joint
+        if joint:
+            self.default_model = MLP
+        super().__init__(**kwargs)
+
+    def train(
+        self, experiences: Any, eval_streams: Sequence[Any] | None = None, **kwargs: Any
+    ) -> dict[str, Any]:
+        if not self.joint:
+            return super().train(experiences, eval_streams, **kwargs)
+        if isinstance(experiences, Iterable):
+            parts = list(experiences)
+        else:
+            parts = [
+                e for e in experiences.origin_stream if e.current_experience <= experiences.current_experience
+            ]
+        whole = DatasetExperience(
+            dataset=concat_datasets([part.dataset for part in parts]),
+            current_experience=parts[-1].current_experience,
+        )
+        whole.origin_stream = parts[-1].origin_stream
+        whole.task_labels = sorted({label for part in parts for label in task_labels_in(part)})
+        for part in parts:
+            describe_data(self.model, part)
+        return super().train(whole, [parts] if eval_streams is None else eval_streams, **kwargs)
+
+
+def adopt(foreign: type, **ours: Any) -> type:
+    """One of Avalanche's strategies, or a user's, on our loop: the same batches, budget, devices and saving.
+
+    What the class overrides still comes first. ``ours`` are the arguments that it knows nothing of.
+    """
+
+    class Adopted(ContinualStrategy):
+        def __init__(self, **kwargs: Any) -> None:
+            super().__init__(**{**kwargs, **ours})
+
+    return type(foreign.__name__, (foreign, Adopted), {"__module__": foreign.__module__})

@@ -1,0 +1,119 @@
+"""The accuracy matrix and what follows from it, as an Avalanche metric."""
+
+import statistics
+from collections.abc import Iterable
+from typing import Any
+
+from avalanche.evaluation import PluginMetric
+from avalanche.evaluation.metric_results import MetricValue
+
+
+class TaskMetrics(PluginMetric[dict[str, Any]]):
+    """Curves over tasks under tags that never change, for the ``EvaluationPlugin`` of any strategy.
+
+    It emits ``accuracy/mean``, ``accuracy/task_000``, ..., ``forgetting``, ``loss/train`` and ``loss/eval``,
+    with the number of tasks learned as the step. What was not measured is not emitted, and is None in
+    ``result``. Evaluation in the middle of a task is ignored.
+
+    Args:
+        stream: The name of the stream whose evaluations count.
+    """
+
+    def __init__(self, stream: str = "test") -> None:
+        super().__init__()
+        self.stream = stream
+        self.reset()
+
+    def reset(self) -> None:
+        self.learned = 0
+        self.accuracy: dict[int, dict[int, float]] = {}  # by tasks learned, then by task
+        self._training = False
+        self._losses: dict[int, float] = {}
+        self._sums: list[Any] = [0, 0, 0]
+
+    def result(self) -> dict[str, Any]:
+        """Forgetting is a task's accuracy right after it was learned less its last, averaged over all
+        tasks but the last. Forward transfer is its accuracy just before it was learned less that of the
+        untrained model, averaged over all tasks but the first."""
+        n = self.learned
+        width = max([n, *(max(row) + 1 for row in self.accuracy.values())])
+        forgetting = _mean(self._gain(j, n, j + 1) for j in range(n - 1))
+        return {
+            "mean_accuracy": _mean(self._at(n, j) for j in range(n)),
+            "learning_accuracy": _mean(self._at(j + 1, j) for j in range(n)),
+            "forgetting": forgetting,
+            "backward_transfer": None if forgetting is None else 0.0 - forgetting,
+            "forward_transfer": _mean(self._gain(j, 0, j) for j in range(1, n)),
+            "accuracy_matrix": [[self._at(i + 1, j) for j in range(width)] for i in range(n)],
+        }
+
+    def before_training_exp(self, strategy: Any) -> None:
+        self._training = True
+        self._train_sums: list[Any] = [0, 0]
+
+    def before_training_epoch(self, strategy: Any) -> None:
+        self._new_epoch = True
+
+    def after_training_iteration(self, strategy: Any) -> None:
+        loss, count = (0, 0) if self._new_epoch else self._train_sums
+        size, self._new_epoch = len(strategy.mb_y), False
+        self._train_sums = [loss + strategy.loss.detach() * size, count + size]
+
+    def after_training_exp(self, strategy: Any) -> list[MetricValue]:
+        self._training = False
+        self.learned = strategy.experience.current_experience + 1
+        self.accuracy.pop(self.learned, None)
+        (loss, count), self._train_sums, self._new_epoch = self._train_sums, [0, 0], True
+        return self._values({"loss/train": float(loss) / count if count else None})
+
+    def before_eval(self, strategy: Any) -> None:
+        self._losses = {}
+
+    def before_eval_exp(self, strategy: Any) -> None:
+        self._sums = [0, 0, 0]
+
+    def after_eval_iteration(self, strategy: Any) -> None:
+        size = len(strategy.mb_y)
+        batch = (strategy.mb_output.argmax(1) == strategy.mb_y).sum(), strategy.loss * size, size
+        self._sums = [old + new for old, new in zip(self._sums, batch, strict=True)]
+
+    def after_eval_exp(self, strategy: Any) -> list[MetricValue]:
+        (correct, loss, count), self._sums = self._sums, [0, 0, 0]
+        if self._training or strategy.experience.origin_stream.name != self.stream:
+            return []
+        task = strategy.experience.current_experience
+        accuracy = self.accuracy.setdefault(self.learned, {})[task] = int(correct) / count
+        self._losses[task] = float(loss) / count
+        return self._values({f"accuracy/task_{task:03}": accuracy})
+
+    def after_eval(self, strategy: Any) -> list[MetricValue]:
+        losses, self._losses = self._losses, {}
+        if not losses:
+            return []
+        result = self.result()
+        loss = _mean(losses.get(task) for task in range(self.learned))
+        return self._values(
+            {"accuracy/mean": result["mean_accuracy"], "forgetting": result["forgetting"], "loss/eval": loss}
+        )
+
+    def __str__(self) -> str:
+        return "TaskMetrics"
+
+    def _at(self, learned: int, task: int) -> float | None:
+        return self.accuracy.get(learned, {}).get(task)
+
+    def _gain(self, task: int, start: int, end: int) -> float | None:
+        first, second = self._at(start, task), self._at(end, task)
+        return None if first is None or second is None else second - first
+
+    def _values(self, values: dict[str, float | None]) -> list[MetricValue]:
+        return [
+            MetricValue(self, tag, value, self.learned) for tag, value in values.items() if value is not None
+        ]
+
+
+def _mean(values: Iterable[float | None]) -> float | None:
+    """None unless every value was measured: a mean over some tasks would pass for one over all."""
+    listed = list(values)
+    measured = [value for value in listed if value is not None]
+    return statistics.fmean(measured) if listed and len(measured) == len(listed) else None

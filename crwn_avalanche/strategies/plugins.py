@@ -1,0 +1,54 @@
+"""What the loop has to know about Avalanche's plugins."""
+
+from typing import Any
+
+from avalanche.training.plugins import EarlyStoppingPlugin, EvaluationPlugin, LRSchedulerPlugin
+from avalanche.training.plugins.clock import Clock
+from avalanche.training.templates.base_sgd import PeriodicEval
+
+from crwn_avalanche.strategies.hooks import listens
+
+
+def is_observer(plugin: Any) -> bool:
+    """An observer only looks: it runs on rank 0, is told of every task in order, and is not saved."""
+    return getattr(plugin, "observer", False) is True
+
+
+def spans_tasks(plugin: Any) -> bool | None:
+    """Whether the plugin carries something from task to task. None if there is no telling."""
+    if is_observer(plugin) or isinstance(
+        plugin, EvaluationPlugin | Clock | PeriodicEval | EarlyStoppingPlugin
+    ):
+        return False
+    if isinstance(plugin, LRSchedulerPlugin):
+        return bool(plugin.first_exp_only or not (plugin.reset_lr and plugin.reset_scheduler))
+    return True if type(plugin).__module__.startswith("avalanche.") else None
+
+
+def touches_eval_batches(plugin: Any) -> bool:
+    only_looks = is_observer(plugin) or isinstance(plugin, EvaluationPlugin)
+    return not only_looks and (
+        listens(plugin, "before_eval_iteration") or listens(plugin, "before_eval_forward")
+    )
+
+
+def forget_watched(strategy: Any) -> None:
+    """Drop the values that EarlyStopping would read, so that it never acts on an earlier task's."""
+    results = strategy.evaluator.last_metric_results
+    for key in _watched(strategy):
+        del results[key]
+
+
+def watch_current_task(strategy: Any) -> None:
+    """EarlyStopping reads the last key that starts as it expects: make that the task in training."""
+    results = strategy.evaluator.last_metric_results
+    endings = [f"/Task{label:03}" for label in strategy._labels]
+    for ending in [*endings, f"/Exp{strategy.experience.current_experience:03}"]:
+        for key in _watched(strategy):
+            if ending in key:
+                results[key] = results.pop(key)
+
+
+def _watched(strategy: Any) -> list[str]:
+    starts = tuple(p.metric_key for p in strategy.plugins if isinstance(p, EarlyStoppingPlugin))
+    return [key for key in strategy.evaluator.last_metric_results if key.startswith(starts)] if starts else []
