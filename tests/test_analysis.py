@@ -7,6 +7,7 @@ import sys
 
 import numpy as np
 import pytest
+import scipy.stats
 import torch
 import torch.nn.functional as F
 from scipy.cluster import hierarchy
@@ -136,9 +137,12 @@ def test_denoising_multiplies_by_the_covariance():
     x, y = data[1].tensors
     paper = result.paper[1].reshape(3, -1)
     expected = (paper - paper.mean(0)) @ np.cov(x.flatten(1).T, bias=True)
-    np.testing.assert_allclose(result.denoised[1].reshape(3, -1), expected, atol=1e-7)
+    spread = (x.flatten(1).numpy() @ (paper - paper.mean(0)).T).std(0)[:, None]
+    expected *= scipy.stats.truncnorm(scipy.stats.norm.ppf(2 / 3), np.inf).mean() / spread
+    np.testing.assert_allclose(result.denoised[1].reshape(3, -1), expected, atol=1e-4)
     means = torch.stack([x[y == target].mean(0) for target in range(3)])
     np.testing.assert_allclose(result.class_means[1], means - means.mean(0), atol=1e-5)
+    np.testing.assert_allclose(result.mean_inputs[1, 0], means.mean(0), atol=1e-5)
 
 
 def test_nearest_share_tells_right_weights_from_wrong_ones():

@@ -1,13 +1,16 @@
 """Random examples of each task, from whatever form the data has."""
 
+import dataclasses
+import itertools
 from collections.abc import Iterable, Iterator, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from crwn_avalanche.data.tasks import TaskData, TaskStream
 from crwn_avalanche.errors import CRWNError
+from crwn_avalanche.models.base import ContinualModel
 from crwn_avalanche.seeding import derive_seed, generator, seeded
 
 _BATCH = 64
@@ -58,55 +61,52 @@ def _fetch(dataset: Any, rows: Tensor, seed: int) -> tuple[Tensor, Tensor]:
         raise CRWNError(f"a dataset must give pairs of a tensor and a class number: {error}") from error
 
 
-def by_task(data: Any) -> dict[int, Examples]:
+def by_task(data: Any, model: ContinualModel) -> dict[int, Examples]:
     """Sort ``data`` by task label: experiences, a benchmark (its test data), or a dict of datasets."""
+    parts = list(_parts(data))
+    # With a router, the strategy makes a task of each experience of a stream that has no task labels.
+    numbered = model.router is not None and len(model.tasks) > 1 and not any(part.label for part in parts)
     tasks: dict[int, Examples] = {}
-    for label, dataset, rows in _parts(data):
-        if isinstance(dataset, Examples):
-            tasks[label] = dataset
-        else:
-            tasks.setdefault(label, Examples(label)).add(dataset, rows)
+    for part in parts:
+        label = part.position if numbered else part.label
+        tasks.setdefault(label, Examples(label)).add(part.dataset, part.rows)
     return tasks
 
 
-def _parts(data: Any) -> Iterator[tuple[int, Any, Tensor | None]]:
+def training_data(stream: TaskStream) -> TaskStream:
+    """The stream with its training data in the place that the analyses read."""
+    return dataclasses.replace(stream, test=stream.train)
+
+
+class _Part(NamedTuple):
+    label: int
+    position: int
+    dataset: Any
+    rows: Tensor | None = None
+
+
+def _parts(data: Any) -> Iterator[_Part]:
     if isinstance(getattr(data, "data", None), TaskStream):
         data = data.data
     if isinstance(data, TaskStream):
-        yield from ((label, task, None) for label, task in zip(data.labels, data.test, strict=True))
+        yield from map(_Part, data.labels, itertools.count(), data.test)
     elif isinstance(data, Mapping):
-        yield from ((label, dataset, None) for label, dataset in data.items())
+        yield from (_Part(label, label, dataset) for label, dataset in data.items())
     elif isinstance(stream := getattr(data, "test_stream", data), Iterable):
-        for experience in stream:
-            yield from _experience_parts(experience)
+        for position, experience in enumerate(stream):
+            yield from _experience_parts(experience, getattr(experience, "current_experience", position))
     else:
         raise CRWNError(f"cannot read tasks from a {type(data).__name__}: {_FORMS}")
 
 
-def _experience_parts(experience: Any) -> Iterator[tuple[int, Any, Tensor | None]]:
+def _experience_parts(experience: Any, position: int) -> Iterator[_Part]:
     if not hasattr(experience, "dataset"):
         raise CRWNError(f"a {type(experience).__name__} is not an experience: {_FORMS}")
     dataset = experience.dataset.eval() if hasattr(experience.dataset, "eval") else experience.dataset
-    labels = experience_labels(experience)
+    each = getattr(dataset, "targets_task_labels", [0])
+    labels = sorted({int(label) for label in getattr(experience, "task_labels", each)})
     if len(labels) == 1:
-        yield labels[0], dataset, None
+        yield _Part(labels[0], position, dataset)
     else:
-        each = torch.tensor(list(dataset.targets_task_labels))
-        yield from ((label, dataset, (each == label).nonzero()[:, 0]) for label in labels)
-
-
-def experience_labels(experience: Any) -> list[int]:
-    labels = getattr(experience, "task_labels", None)
-    if labels is None:
-        labels = getattr(experience.dataset, "targets_task_labels", [0])
-    return sorted({int(label) for label in labels})
-
-
-def training_data(stream: TaskStream, positions: Iterable[int] | None = None) -> dict[int, Examples]:
-    """The training examples of the experiences at ``positions``, by default of all."""
-    tasks: dict[int, Examples] = {}
-    labels = stream.labels
-    for position in range(len(labels)) if positions is None else positions:
-        if position < len(labels):
-            tasks.setdefault(labels[position], Examples(labels[position])).add(stream.train[position])
-    return tasks
+        each = torch.tensor(list(each))
+        yield from (_Part(label, position, dataset, (each == label).nonzero()[:, 0]) for label in labels)

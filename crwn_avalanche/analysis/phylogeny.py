@@ -68,7 +68,7 @@ def phylogeny(matrix: ContextMatrix, *, method: str = "average") -> Phylogeny:
 
 
 def shared_joins(trees: Sequence[Phylogeny]) -> list[frozenset[int]]:
-    """The groups of task labels that every tree has, say over seeds. The root, which all have, is left out."""
+    """The groups of task labels that every tree has, say over seeds. The root is left out."""
     if len({frozenset(tree.matrix.labels) for tree in trees}) != 1:
         raise CRWNError("shared_joins needs one or more trees over the same tasks")
     others = [set(tree.joins) for tree in trees[1:]]

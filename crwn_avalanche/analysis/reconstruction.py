@@ -2,6 +2,7 @@
 
 import dataclasses
 from collections.abc import Sequence
+from statistics import NormalDist
 from typing import Any
 
 import numpy as np
@@ -12,6 +13,7 @@ from torch import Tensor, nn
 from crwn_avalanche.analysis import views
 from crwn_avalanche.analysis.examples import Examples, by_task
 from crwn_avalanche.errors import CRWNError, NotApplicable, check_int, check_memory
+from crwn_avalanche.models.base import ContinualModel
 from crwn_avalanche.seeding import generator
 
 
@@ -22,13 +24,17 @@ class Reconstruction:
     Attributes:
         paper: The paper's reconstruction, from the weights alone.
         denoised: The same, less its mean over the task's classes, times the covariance of the task's
-            inputs. None without data; NaN for a class that the task's examples lack.
-        class_means: The mean input of each class, less the mean of these. None and NaN as above.
+            inputs. It is scaled to be a departure from ``mean_inputs``; their sum looks like an input.
+        class_means: The mean input of each class, less ``mean_inputs``.
+        mean_inputs: The mean over a task's classes of their mean inputs, ``(tasks, 1, *input_shape)``.
+
+    All but ``paper`` are None without data, and NaN for a class that a task's examples lack.
     """
 
     paper: np.ndarray
     denoised: np.ndarray | None
     class_means: np.ndarray | None
+    mean_inputs: np.ndarray | None
     labels: list[int]
     names: list[str]
 
@@ -68,19 +74,15 @@ def reconstruct(
     """
     check_int("examples", examples, 2)
     model = views.continual(model)
-    if model.backbone is not None:
-        raise NotApplicable("a backbone stands before the random layer, and cannot be inverted")
-    if not hasattr(model, "projection"):
-        raise NotApplicable(f"{type(model).__name__} has no single random projection to invert")
-    views.require(model, "class_weights", "linear read-out to map back")
-    sources = None if data is None else by_task(data)
+    require_projection(model)
+    sources = None if data is None else by_task(data, model)
     if sources is None and tasks is None and not model.needs_task_labels:
         tasks = [0]  # such a model has the same weights for every label
     labels = views.chosen_tasks(model, tasks, sources)
     check_memory("the pseudo-inverse of the projection", 4 * 8 * model.in_features**2)
     projection = model.projection().float().cpu()  # type: ignore[operator]
     inverse = _inverse_gram(projection)
-    paper, denoised, means = [], [], []
+    paper, from_data = [], []
     for label in labels:
         weights = views.class_weights(model, label).float().cpu()
         if not weights.isfinite().all():
@@ -88,14 +90,21 @@ def reconstruct(
         noise = torch.randn(weights.shape, generator=generator(seed, "reconstruction", label))
         paper.append((((weights + noise / len(projection)) @ projection).double() @ inverse).float())
         if sources is not None:
-            clean, mean = _against_data(paper[-1], sources[label], examples, seed)
-            denoised.append(clean)
-            means.append(mean)
+            from_data.append(_against_data(paper[-1], sources[label], examples, seed))
 
     def pack(parts: list[Tensor]) -> Any:
         return torch.stack(parts).unflatten(2, model.input_shape).numpy() if parts else None
 
-    return Reconstruction(pack(paper), pack(denoised), pack(means), labels, views.task_names(model, labels))
+    denoised, means, centres = (pack([parts[kind] for parts in from_data]) for kind in range(3))
+    return Reconstruction(pack(paper), denoised, means, centres, labels, views.task_names(model, labels))
+
+
+def require_projection(model: ContinualModel) -> None:
+    if model.backbone is not None:
+        raise NotApplicable("a backbone stands before the random layer, and cannot be inverted")
+    if not hasattr(model, "projection"):
+        raise NotApplicable(f"{type(model).__name__} has no single random projection to invert")
+    views.require(model, "class_weights", "linear read-out to map back")
 
 
 def _inverse_gram(projection: Tensor) -> Tensor:
@@ -108,24 +117,32 @@ def _inverse_gram(projection: Tensor) -> Tensor:
     return torch.linalg.pinv(gram, rtol=1e-9, hermitian=True)
 
 
-def _against_data(images: Tensor, source: Examples, count: int, seed: int) -> tuple[Tensor, Tensor]:
-    """The denoised images and the centred class means, in one pass and without forming the covariance."""
+def _against_data(images: Tensor, source: Examples, count: int, seed: int) -> tuple[Tensor, ...]:
+    """Denoised images, class means and their centre, in one pass and without forming the covariance."""
     product, sums = torch.zeros_like(images), torch.zeros_like(images)
     sizes = torch.zeros(len(images))
-    origin = None
+    origin = torch.empty(0)
     for inputs, targets in source.draw(count, seed):
         if targets.min() < 0 or targets.max() >= len(images):
             raise CRWNError(f"task {source.label} has classes outside the model's {len(images)}")
         x = inputs.flatten(1).float().cpu()
         if x.shape[1] != images.shape[1]:
             raise CRWNError(f"the data's inputs have {x.shape[1]} values, and the model's {images.shape[1]}")
-        origin = x.mean(0) if origin is None else origin  # sums about a point near the mean lose no digits
+        origin = origin if len(origin) else x.mean(0)  # sums about a point near the mean lose no digits
         x = x - origin
         product += (images @ x.T) @ x
         sums.index_add_(0, targets, x)
         sizes += torch.bincount(targets, minlength=len(images))
     mean = sums.sum(0) / sizes.sum()
     clean = product / sizes.sum() - torch.outer(images @ mean, mean)
-    clean[sizes == 0] = torch.nan
+    absent = (sizes == 0)[:, None]
+    clean, images = (part.masked_fill(absent, torch.nan) for part in (clean, images))
+    clean, images = clean - clean.nanmean(0), images - images.nanmean(0)
+    # Were the inputs Gaussian, this would make it the mean of the one in m that an image w scores highest:
+    # Σw / √(wᵀΣw), times the mean of that tail of the standard normal distribution.
+    classes = int((~absent).sum())
+    tail = classes * NormalDist().pdf(NormalDist().inv_cdf(1 / classes)) if classes > 1 else 0
+    clean *= tail / (clean * images).sum(1, keepdim=True).clamp_min(1e-30).sqrt()
     means = sums / sizes[:, None]
-    return clean - clean.nanmean(0), means - means.nanmean(0)
+    centre = means.nanmean(0, keepdim=True)
+    return clean, means - centre, centre + origin

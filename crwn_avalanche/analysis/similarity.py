@@ -100,7 +100,7 @@ class _Sample:
         check_int("examples", count, 2)
         self.model = views.continual(model)
         views.require(self.model, "represent", "hashed representation to compare")
-        examples = by_task(data)
+        examples = by_task(data, self.model)
         self.labels = views.chosen_tasks(self.model, tasks, examples)
         if len(self.labels) < least_tasks:
             raise NotApplicable("comparing tasks takes at least two")
@@ -110,7 +110,7 @@ class _Sample:
             for x, y in examples[label].draw(count, seed)
         ]
         self.features, self.target, self.task = (torch.cat(part) for part in zip(*batches, strict=True))
-        self.width = views.represent(self.model, self.features[:1], self.labels[0]).shape[1]
+        self.width = views.represent(self.model, self.features[:1], self.labels[:1], [1]).shape[1]
 
     def count(self, same: Tensor, different: Tensor, if_none: str) -> tuple[np.ndarray, float]:
         """Histogram and mean of the cosines of all pairs that agree in one key and differ in another."""
@@ -135,8 +135,7 @@ class _Sample:
 
     def _directions(self, rows: Tensor) -> Tensor:
         labels, sizes = self.task[rows].unique_consecutive(return_counts=True)
-        parts = [
-            views.represent(self.model, self.features[own.to(self.features.device)], label).float()
-            for label, own in zip(labels.tolist(), rows.split(sizes.tolist()), strict=True)
-        ]
-        return F.normalize(torch.cat(parts), dim=1)
+        features = self.features[rows.to(self.features.device)]
+        return F.normalize(
+            views.represent(self.model, features, labels.tolist(), sizes.tolist()).float(), dim=1
+        )

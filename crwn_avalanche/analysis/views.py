@@ -3,6 +3,7 @@
 from collections.abc import Collection, Sequence
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from crwn_avalanche.errors import CRWNError, NotApplicable
@@ -60,11 +61,16 @@ def require(model: ContinualModel, method: str, what: str) -> None:
         raise NotApplicable(f"{type(model).__name__} has no {what}")
 
 
-def represent(model: Any, features: Tensor, label: int) -> Tensor:
-    """What the read-out sees, ``(batch, n)``: ``c_t ⊙ σ(Cx)``, or what the model's ``represent`` gives."""
+def represent(model: Any, features: Tensor, labels: list[int], sizes: list[int]) -> Tensor:
+    """What the read-out sees, ``(batch, n)``: ``c_t ⊙ σ(Cx)``, or what the model's ``represent`` gives.
+
+    The first ``sizes[0]`` rows belong to the task ``labels[0]``, and so on.
+    """
     if hasattr(model, "represent"):
-        return model.represent(features, task_of(model, label))
-    return model.hidden(features) * model.task_vector(label)
+        parts = zip(features.split(sizes), labels, strict=True)
+        return torch.cat([model.represent(part, task_of(model, label)) for part, label in parts])
+    parts = zip(model.hidden(features).contiguous().split(sizes), labels, strict=True)
+    return torch.cat([part * model.task_vector(label) for part, label in parts])
 
 
 def class_weights(model: Any, label: int) -> Tensor:

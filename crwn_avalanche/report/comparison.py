@@ -1,0 +1,98 @@
+"""The page of a comparison."""
+
+import contextlib
+import re
+from pathlib import Path
+
+import numpy as np
+
+from crwn_avalanche import analysis
+from crwn_avalanche.errors import CRWNError, NotApplicable
+from crwn_avalanche.experiment.tables import Row, read_comparison, summarize, table_cells, table_notes
+from crwn_avalanche.report import geometry
+from crwn_avalanche.report.gallery import Gallery, Page, Section, matrix_rows
+from crwn_avalanche.report.run import cost_card, counted, curves_card, mean_so_far, published, run_page
+from crwn_avalanche.report.sources import Run
+
+_JOINS_NAMED = 8
+
+
+def comparison_page(folder: Path) -> Page:
+    try:
+        rows = summarize(folder)
+        places = {
+            (entry["name"], entry["seed"]): folder / entry["folder"] for entry in read_comparison(folder)
+        }
+        header, body = table_cells(rows)
+    except (KeyError, TypeError) as error:
+        raise CRWNError(f"the comparison in {folder} is damaged ({type(error).__name__}: {error})") from None
+    finished = [row for row in rows if row.runs]
+    data, warnings = "", table_notes(rows)
+    if warnings and warnings[0].startswith("Data: "):
+        data = " · " + warnings.pop(0).removeprefix("Data: ").rstrip(".")
+    runs = counted(sum(len(row.runs) for row in rows), "finished run")
+    page = Page("Comparison", f"{counted(len(rows), 'method')} · {runs}{data}", warnings=warnings)
+    page.table = [header, *body]
+    if not finished:
+        return page
+    structure = Section(
+        "Task vectors",
+        "Whose task vectors carry structure? Each matrix holds the cosines between one method's.",
+    )
+    page.sections = [_accuracy(finished, Gallery(folder)), structure]
+    for number, row in enumerate(finished, 1):
+        gallery = Gallery(
+            folder, f"figures/{number}-{re.sub(r'[^A-Za-z0-9]+', '-', row.name).strip('-')[:40]}"
+        )
+        first, *others = (places[row.name, results["seed"]] for results in row.runs)
+        run = Run(first)
+        page.parts.append(run_page(run, gallery, alone=False))
+        with structure.unless_inapplicable(row.name):
+            matrix = analysis.context_matrix(run.model())
+            figure = geometry.context_matrix_figure(matrix, row.name)
+            numbers = matrix_rows("task", matrix.names, matrix.cosines)
+            guide = "The redder a cell, the more alike two tasks; a white field means no visible relation."
+            structure.cards.append(
+                gallery.card("task_vectors", figure, numbers, guide, _stable(matrix, others))
+            )
+    return page
+
+
+def _accuracy(rows: list[Row], gallery: Gallery) -> Section:
+    section = Section("Accuracy", "Means over the seeds that finished.")
+    points = [
+        (row.name, size, accuracy, published(row.runs[0]))
+        for row in rows
+        if (size := row.mean("bytes_per_task")) is not None
+        and (accuracy := row.mean("mean_accuracy")) is not None
+    ]
+    if points:
+        section.cards.append(cost_card(points, gallery))
+    curves = {}
+    for row in rows:
+        seeds = [mean_so_far(np.array(run["accuracy_matrix"], dtype=float)) for run in row.runs]
+        curves[row.name] = np.mean([seed[: min(map(len, seeds))] for seed in seeds], 0)
+    guide = (
+        "The mean over all tasks learned so far: a line that sinks is a method that forgets. A run that "
+        "tested old tasks only at its end has no line in between."
+    )
+    section.cards.append(curves_card("accuracy_curves", curves, "Accuracy as tasks arrive", guide, gallery))
+    return section
+
+
+def _stable(first: analysis.ContextMatrix, others: list[Path]) -> str:
+    """A sentence on the joins that the trees of all seeds have."""
+    matrices = [first]
+    for folder in others:
+        with contextlib.suppress(NotApplicable):
+            matrices.append(analysis.context_matrix(Run(folder).model()))
+    if len(matrices) < 2 or len(first.labels) < 3 or any(m.labels != first.labels for m in matrices):
+        return ""
+    joins = analysis.shared_joins([analysis.phylogeny(matrix) for matrix in matrices])
+    text = f"{len(joins)} of the tree's {len(first.labels) - 2} inner joins hold in all {len(matrices)} seeds"
+    if not joins or len(first.labels) > _JOINS_NAMED:
+        return f"{text}."
+    groups = (
+        " + ".join(n for n, label in zip(first.names, first.labels, strict=True) if label in j) for j in joins
+    )
+    return f"{text}: {'; '.join(groups)}."

@@ -1,0 +1,46 @@
+"""``crwn report``: one HTML page that needs no other file."""
+
+from pathlib import Path
+
+import jinja2
+
+from crwn_avalanche import __version__
+from crwn_avalanche.data.tasks import TaskStream
+from crwn_avalanche.errors import CRWNError
+from crwn_avalanche.models.base import ContinualModel
+from crwn_avalanche.report.comparison import comparison_page
+from crwn_avalanche.report.gallery import Gallery
+from crwn_avalanche.report.run import run_page
+from crwn_avalanche.report.sources import Run
+from crwn_avalanche.seeding import using_threads
+from crwn_avalanche.storage.files import write_atomically
+
+
+def write_report(
+    folder: str | Path, *, model: ContinualModel | None = None, data: TaskStream | None = None
+) -> Path:
+    """Write ``report.html`` and ``figures/`` into the folder of a run or a comparison. Returns the page.
+
+    Args:
+        model, data: A run's model and ``benchmark.data``, if they are in memory already. Otherwise they are
+            read from the checkpoint and from where the config says; nothing is downloaded.
+    """
+    folder = Path(folder).expanduser()
+    is_comparison = (folder / "comparison.json").is_file()
+    if not is_comparison and not (folder / "results.json").is_file():
+        found = "has neither results.json nor comparison.json" if folder.is_dir() else "is not a folder"
+        raise CRWNError(f"{folder} {found}: name the folder that `crwn run` or `crwn compare` wrote")
+    try:
+        with using_threads(1):  # so that the numbers do not depend on the machine's cores
+            if is_comparison:
+                page = comparison_page(folder)
+            else:
+                page = run_page(Run(folder, model, data), Gallery(folder))
+        templates = jinja2.Environment(
+            loader=jinja2.PackageLoader(__package__, "."), autoescape=True, undefined=jinja2.StrictUndefined
+        )
+        html = templates.get_template("page.html.jinja").render(page=page, version=__version__)
+        write_atomically(folder / "report.html", html)
+    except OSError as error:
+        raise CRWNError(f"cannot write the report in {folder}: {error}") from None
+    return folder / "report.html"
