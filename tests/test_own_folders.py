@@ -7,6 +7,7 @@ import pytest
 import torch
 from PIL import Image
 
+import crwn_avalanche as crwn
 from crwn_avalanche import CRWNError, FolderTasks
 from crwn_avalanche.data import folders
 
@@ -174,3 +175,21 @@ def test_other_mistakes_in_a_layout(tmp_path):
 def test_a_bad_option_is_named(root, options):
     with pytest.raises(CRWNError, match=next(iter(options))):
         FolderTasks(root, **options)
+
+
+def test_pngs_of_rotation_mnist_train_exactly_as_the_built_in_stream(tiny_root, tmp_path):
+    built_in = crwn.RotationMNIST(2, dataset_root=tiny_root, angles=[0, 40])
+    for split in ("train", "test"):
+        for name, task in zip(built_in.task_names, getattr(built_in.data, split), strict=True):
+            images = ((everything(task)[:, 0] * 0.3081 + 0.1307) * 255).round().byte().numpy()
+            for number, label in enumerate(task.targets.tolist()):
+                folder = tmp_path / name / split / str(label)
+                folder.mkdir(parents=True, exist_ok=True)
+                Image.fromarray(images[number]).save(folder / f"{number}.png")
+    results = []
+    for benchmark in (built_in, FolderTasks(tmp_path)):
+        model = crwn.FlyNet(expansion=2)
+        crwn.CRWN(model=model, train_steps=10, evaluator=None).train(benchmark.train_stream)
+        test = benchmark.data.test[1]
+        results.append((model(everything(test), 1).tolist(), test.targets.tolist(), model.metadata))
+    assert results[0] == results[1]

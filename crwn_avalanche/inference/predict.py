@@ -1,0 +1,184 @@
+"""Classes for image files, from a trained model."""
+
+import csv
+import dataclasses
+import json
+import math
+import sys
+import unicodedata
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+from torch import Tensor
+
+from crwn_avalanche.data.images import find_files, read_image
+from crwn_avalanche.data.preprocessing import Preprocessing, conform
+from crwn_avalanche.errors import CRWNError, check_choice
+from crwn_avalanche.inference.mode import evaluating
+from crwn_avalanche.inference.names import absent_classes, class_names, find_task, shares_classes, task_name
+from crwn_avalanche.models.base import ContinualModel
+from crwn_avalanche.storage.model import load
+from crwn_avalanche.text import spreadsheet_safe
+
+_BATCH = 64
+
+
+@dataclasses.dataclass(frozen=True)
+class Prediction:
+    """What a model makes of one file.
+
+    Attributes:
+        confidence: The probability of the class, among the classes of the task.
+        task: The task's name, or None for a model that treats all tasks alike.
+        task_from: ``given``; ``only`` if the model has one task; ``router``; ``inferred`` by the model's own
+            method; ``guessed`` from which task is most sure of its answer; or None.
+        unknown: Whether the router finds the image unlike every task. None where no router was asked.
+    """
+
+    file: str
+    class_name: str
+    confidence: float
+    task: str | None
+    task_from: str | None
+    unknown: bool | None
+
+
+def predict(
+    model: ContinualModel, images: Path | str | Sequence[Path | str], task: str | int | None = None
+) -> list[Prediction]:
+    """Classify image files, or all the images under folders, with the preprocessing of the model's data.
+
+    Args:
+        task: A name or a label. Without it a task is chosen for each image: see ``Prediction.task_from``.
+    """
+    preprocessing = Preprocessing.of_model(model)
+    if not preprocessing.takes_images:
+        raise CRWNError(
+            "the model does not say how an image file becomes its input: it learned from features, from "
+            "values that were normalised already, or from a benchmark of another library. Call it on "
+            "tensors, or set model.metadata['preprocessing'] to the shape, mean and std of its images."
+        )
+    if model.needs_task_labels and not model.tasks:
+        raise CRWNError("the model has learned no task yet")
+    label = None if task is None else find_task(model, task)
+    files = _files([images] if isinstance(images, Path | str) else images)
+    predictions = []
+    with evaluating(model):
+        for start in range(0, len(files), _BATCH):
+            batch = files[start : start + _BATCH]
+            pixels = torch.cat(
+                [conform(read_image(file)[None], preprocessing.shape, str(file)) for file in batch]
+            )
+            answers = _answers(model, preprocessing.normalise(pixels).to(model.device), label)
+            predictions += [
+                Prediction(str(file), *answer) for file, answer in zip(batch, answers, strict=True)
+            ]
+    return predictions
+
+
+def _files(images: Sequence[Path | str]) -> list[Path]:
+    files = []
+    for path in (Path(image).expanduser() for image in images):
+        found = find_files(path) if path.is_dir() else [path]
+        if not found:
+            raise CRWNError(f"there are no images in {path}")
+        files += found
+    return files
+
+
+def _answers(
+    model: ContinualModel, x: Tensor, label: int | None
+) -> Iterator[tuple[str, float, Any, Any, Any]]:
+    """The fields of a ``Prediction`` after its file, for each input."""
+    unknown: list[Any] = [None] * len(x)
+    labels: list[Any]
+    logits = source = None
+    if label is not None:
+        labels, source = [label] * len(x), "given"
+    elif model.router is not None and model.router.tasks:
+        route = model.router.route(model, x)
+        labels, source, unknown = route.tasks.tolist(), "router", route.unknown.tolist()
+        if shares_classes(model):  # otherwise the tasks' probabilities cannot be mixed
+            logits = model(x).cpu().masked_fill(absent_classes(model, None), -math.inf)
+    elif not model.needs_task_labels:
+        labels = [None] * len(x)
+    elif len(model.tasks) == 1:
+        labels, source = model.task_labels * len(x), "only"
+    elif callable(infer_task := getattr(model, "infer_task", None)):
+        labels, source = infer_task(x, per_image=True).tolist(), "inferred"
+    else:
+        labels, source = _surest_tasks(model, x), "guessed"
+    if logits is None:
+        logits = model.classify(model.encode(x), labels if model.needs_task_labels else None).cpu()
+        logits = logits.masked_fill(torch.stack([absent_classes(model, each) for each in labels]), -math.inf)
+    confidences, classes = logits.float().softmax(1).max(1)
+    for each, best, confidence, flag in zip(
+        labels, classes.tolist(), confidences.tolist(), unknown, strict=True
+    ):
+        yield (
+            class_names(model, each)[best],
+            confidence,
+            None if each is None else task_name(model, each),
+            source,
+            flag,
+        )
+
+
+def _surest_tasks(model: ContinualModel, x: Tensor) -> list[int]:
+    """For each input, the task whose output has the lowest entropy."""
+    features = model.encode(x)
+    entropies = [
+        torch.special.entr(model.classify(features, each).softmax(1)).sum(1) for each in model.task_labels
+    ]
+    return [model.task_labels[position] for position in torch.stack(entropies).argmin(0).tolist()]
+
+
+def predict_command(folder: Path, images: list[Path], task: str | None, format: str) -> None:
+    check_choice("format", format, _PRINTERS)
+    predictions = predict(load(folder), images, task)
+    rows = [
+        {"class" if key == "class_name" else key: value for key, value in vars(prediction).items()}
+        for prediction in predictions
+    ]
+    _PRINTERS[format](rows)
+    if any(prediction.task_from == "guessed" for prediction in predictions):
+        print(
+            "The tasks are guesses, and often wrong: this model has no router. Name the task with --task, "
+            "or train with --strategy.router true.",
+            file=sys.stderr,
+        )
+
+
+def _print_table(rows: list[dict[str, Any]]) -> None:
+    table = Table("file", "class", "confidence", "task", box=None, pad_edge=False)
+    for row in rows:
+        task = row["task"] or "-"
+        if row["unknown"]:
+            task = f"unknown (nearest: {task})"
+        elif row["task_from"] in ("guessed", "inferred"):
+            task = f"{task} ({row['task_from']})"
+        cells = (row["file"], row["class"], f"{row['confidence']:.1%}", task)
+        table.add_row(*(Text(_printable(cell)) for cell in cells))  # as Text, brackets are no markup
+    Console(width=10_000).print(table)  # a line for each file, however long its name
+
+
+def _print_csv(rows: list[dict[str, Any]]) -> None:
+    writer = csv.writer(sys.stdout, lineterminator="\n")
+    writer.writerow(rows[0])
+    for row in rows:
+        writer.writerow(
+            spreadsheet_safe(_printable(cell)) if isinstance(cell, str) else cell for cell in row.values()
+        )
+
+
+def _printable(text: str) -> str:
+    """File names may hold control characters, or bytes that are no text at all."""
+    return "".join(repr(sign)[1:-1] if unicodedata.category(sign) in ("Cc", "Cs") else sign for sign in text)
+
+
+_PRINTERS = {"table": _print_table, "csv": _print_csv, "json": lambda rows: print(json.dumps(rows, indent=1))}

@@ -1,0 +1,192 @@
+"""One task as a small file that another model with the same fixed matrices can take in."""
+
+import hashlib
+import json
+import math
+import unicodedata
+import warnings
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import safetensors
+import safetensors.torch
+import torch
+from torch import Tensor
+
+from crwn_avalanche.errors import CRWNError, NotApplicable, check_int
+from crwn_avalanche.inference.mode import evaluating
+from crwn_avalanche.inference.names import class_names, find_task, task_name
+from crwn_avalanche.models.base import ContinualModel
+from crwn_avalanche.models.router import Router
+from crwn_avalanche.storage.files import check_version
+from crwn_avalanche.storage.new_file import write_new
+
+FORMAT_VERSION = 1
+_HEADER = "crwn-task"
+
+
+def save_task(model: ContinualModel, task: str | int, path: Path | str, *, overwrite: bool = False) -> None:
+    """Write a task, given by name or label, with its name, its classes and what the router knows of it."""
+    if not model.needs_task_labels:
+        raise NotApplicable(f"{type(model).__name__} keeps nothing for a single task: save the whole model")
+    label = find_task(model, task)
+    routed = model.router is not None and model.router.has_task(label)
+    parts = {"task": model.task(label)} | ({"router": model.router.task(label)} if routed else {})
+    tensors = {
+        f"{part}.{key}": tensor.cpu().contiguous().clone()
+        for part, module in parts.items()
+        for key, tensor in module.state_dict().items()
+    }
+    tensors["probe"] = _probe(model, label)
+    about = {
+        "format_version": FORMAT_VERSION,
+        "label": label,
+        "name": model.metadata.get("task_names", {}).get(str(label)),
+        "classes": model.metadata.get("task_classes", {}).get(str(label)),
+        "class_names": class_names(model, label),
+        "preprocessing": model.metadata.get("preprocessing"),
+        "model": f"{type(model).__name__} with seed {model.seed}",
+        "fixed": _fixed_digest(model),
+        "router": model.router.arguments if routed else None,
+    }
+    header = {_HEADER: json.dumps({**about, "sha256": _digest(tensors, about)})}
+    write_new(Path(path), lambda: safetensors.torch.save(tensors, header), overwrite=overwrite)
+
+
+def load_task(
+    model: ContinualModel, path: Path | str, *, name: str | None = None, label: int | None = None
+) -> int:
+    """Add the task of a file to a model, and return its label. A model that refuses it is left as it was.
+
+    Args:
+        name: In place of the task's own.
+        label: By default the task's own, or if that is taken the next free one.
+    """
+    path = Path(path).expanduser()
+    about, tensors = _read(path)
+    _check_fit(model, about, path)
+    name = about["name"] if name is None else unicodedata.normalize("NFC", name)
+    label = _free_label(model, about["label"], name, label)
+
+    metadata, router = model.metadata, model.router
+    model.metadata = _with_task(model, about, label, name)
+    if about["router"] and router is None and not model.tasks:
+        model.router = Router(**about["router"])
+    try:
+        _insert(model, label, tensors, about, path)
+    except BaseException:
+        if model.has_task(label):
+            model.remove_task(label)
+        model.metadata, model.router = metadata, router
+        raise
+    return label
+
+
+def _read(path: Path) -> tuple[dict[str, Any], dict[str, Tensor]]:
+    try:
+        with safetensors.safe_open(path, "pt") as file:
+            about = json.loads(file.metadata()[_HEADER])
+            version = int(about["format_version"])
+            tensors = {key: file.get_tensor(key).clone() for key in file.keys()}  # noqa: SIM118 (no dict)
+    except (OSError, safetensors.SafetensorError) as error:
+        raise CRWNError(f"cannot read {path} as a task file: {error}") from None
+    except (KeyError, TypeError, ValueError):
+        raise CRWNError(f"{path} was not written by save_task, or is damaged") from None
+    check_version(path, version, FORMAT_VERSION)
+    if about.pop("sha256", None) != _digest(tensors, about):
+        raise CRWNError(f"{path} is damaged: its content does not match its digest")
+    return about, tensors
+
+
+def _check_fit(model: ContinualModel, about: dict[str, Any], path: Path) -> None:
+    if about["fixed"] != _fixed_digest(model):
+        raise CRWNError(
+            f"{path} was learned on other fixed matrices (of a {about['model']}) than those of this "
+            f"{type(model).__name__} with seed {model.seed}. Both need the same seed, input shape, number of "
+            "classes and size, and shared weights must not have trained since."
+        )
+    theirs, ours = about["preprocessing"], model.metadata.get("preprocessing")
+    if theirs and ours and theirs != ours:
+        raise CRWNError(f"{path} was learned with the preprocessing {theirs}, but this model has {ours}")
+    if about["router"] and model.router is not None and about["router"]["size"] != model.router.size:
+        raise CRWNError(
+            f"{path} comes from a router of size {about['router']['size']}, whose likelihoods do not compare "
+            f"with those of this model's (size {model.router.size})"
+        )
+
+
+def _free_label(model: ContinualModel, own: int, name: str | None, wanted: int | None) -> int:
+    if name in [task_name(model, label) for label in model.task_labels]:
+        raise CRWNError(f"the model already has a task called {name!r}: remove it, or pass another name")
+    if wanted is not None:
+        check_int("label", wanted, 0)
+        if model.has_task(wanted):
+            raise CRWNError(
+                f"the model already has a task with the label {wanted}: remove it, or pass another"
+            )
+        return int(wanted)
+    # Tasks that the model's stream has yet to bring keep their labels.
+    planned = {known: int(label) for label, known in model.metadata.get("task_names", {}).items()}
+    taken = {*model.task_labels, *planned.values()}
+    return planned.get(name, max(taken) + 1 if own in taken else own)
+
+
+def _with_task(model: ContinualModel, about: dict[str, Any], label: int, name: str | None) -> dict[str, Any]:
+    """A copy of the model's metadata that includes the task."""
+    metadata = json.loads(json.dumps(model.metadata))
+    if about["preprocessing"] and not model.tasks:
+        metadata.setdefault("preprocessing", about["preprocessing"])
+    entries = {"task_names": name, "task_classes": about["classes"], "task_class_names": about["class_names"]}
+    for key, value in entries.items():
+        metadata.setdefault(key, {}).pop(str(label), None)
+        if value is not None:
+            metadata[key][str(label)] = value
+    return metadata
+
+
+def _insert(
+    model: ContinualModel, label: int, tensors: dict[str, Tensor], about: dict[str, Any], path: Path
+) -> None:
+    routed = bool(about["router"]) and model.router is not None
+    homes = {"task": f"tasks.{label}"} | ({"router": f"router.tasks.{label}"} if routed else {})
+    state = {
+        f"{homes[part]}.{key.removeprefix(f'{part}.')}": tensor.to(model.device)
+        for key, tensor in tensors.items()
+        if (part := key.partition(".")[0]) in homes
+    }
+    try:
+        model.load_state_dict(state, strict=False)
+        # Equal matrices can still be used in another way, by another class or with other arguments.
+        error = (_probe(model, label) - tensors["probe"]).abs().max()
+        fits = model.task_state(label).keys() == state.keys() and error <= 0.02 * tensors["probe"].abs().max()
+    except RuntimeError:  # tensors of other shapes
+        fits = False
+    if not fits:
+        raise CRWNError(f"{path} is from a {about['model']} that is built unlike this {type(model).__name__}")
+    if not routed and (about["router"] or model.router is not None):
+        lacking = "the model" if about["router"] else "the file"
+        warnings.warn(
+            f"{lacking} has no router, so the task of {path} is used only when asked for", stacklevel=3
+        )
+
+
+def _probe(model: ContinualModel, label: int) -> Tensor:
+    """The task's answer to two inputs that are the same on every machine."""
+    inputs = torch.arange(2 * math.prod(model.input_shape), dtype=torch.float64).square().sin().float()
+    with evaluating(model):
+        return model(inputs.reshape(2, *model.input_shape).to(model.device), label).float().cpu().contiguous()
+
+
+def _fixed_digest(model: ContinualModel) -> str:
+    shared = {key: tensor for key, tensor in model.task_state(None).items() if not key.startswith("router.")}
+    return _digest(shared, [list(map(int, model.input_shape)), int(model.num_classes)])
+
+
+def _digest(tensors: Mapping[str, Tensor], about: object) -> str:
+    digest = hashlib.sha256(json.dumps(about, sort_keys=True).encode())
+    for key, tensor in sorted(tensors.items()):
+        if tensor.numel():
+            digest.update(f"{key} {tensor.dtype} {list(tensor.shape)}".encode())
+            digest.update(tensor.cpu().contiguous().reshape(-1).view(torch.uint8).numpy().data)
+    return digest.hexdigest()

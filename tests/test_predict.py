@@ -1,0 +1,131 @@
+import csv
+import io
+import json
+
+import numpy as np
+import pytest
+import torch
+from PIL import Image
+
+import crwn_avalanche as crwn
+from crwn_avalanche import CRWNError, predict
+from crwn_avalanche.inference.predict import predict_command
+
+# Each class is a bright square in a place of its own.
+CORNERS = {"=cat": (0, 0), "dog [red]": (0, 4), "bus": (4, 0), "vélo": (4, 4)}
+TASKS = {"pets": ["=cat", "dog [red]"], "0": ["bus", "vélo"]}
+
+
+@pytest.fixture(scope="module")
+def root(tmp_path_factory):
+    root, draws = tmp_path_factory.mktemp("images"), np.random.default_rng(0)
+    for task, classes in TASKS.items():
+        for name in classes:
+            (root / task / name).mkdir(parents=True)
+            for number in range(40):
+                image = draws.integers(0, 40, (8, 8), np.uint8)
+                image[CORNERS[name][0] :, CORNERS[name][1] :][:4, :4] += 200
+                Image.fromarray(image).save(root / task / name / f"{number}.png")
+    return root
+
+
+@pytest.fixture(scope="module")
+def benchmark(root):
+    return crwn.FolderTasks(root, task_order=list(TASKS), mean=0.3, std=0.5)
+
+
+def train(benchmark, kind=crwn.FlyNet, tasks=2, **options):
+    model = kind(benchmark.input_shape, benchmark.n_classes)
+    recipe = crwn.Recipe(optimizer="adam", lr=0.05, steps=30)
+    crwn.CRWN(model=model, recipe=recipe, evaluator=None, **options).train(benchmark.train_stream[:tasks])
+    return model
+
+
+@pytest.fixture(scope="module")
+def model(benchmark):
+    return train(benchmark)
+
+
+def test_predictions_apply_the_models_own_preprocessing(model, root):
+    file = root / "pets/dog [red]/3.png"
+    x = (torch.from_numpy(np.array(Image.open(file))).float() / 255 - 0.3) / 0.5
+    (prediction,) = predict(model, file, "pets")
+    assert (prediction.class_name, prediction.task, prediction.task_from) == ("dog [red]", "pets", "given")
+    assert prediction.confidence == pytest.approx(model(x[None, None], 0)[0, [0, 2]].softmax(0)[1].item())
+
+
+def test_a_photograph_of_another_size_and_mode_is_converted(model, root, tmp_path):
+    Image.open(root / "0/vélo/0.png").resize((90, 60)).convert("RGB").save(tmp_path / "a.JPG")
+    assert predict(model, tmp_path, 1)[0].class_name == "vélo"
+
+
+def test_a_task_answers_only_with_its_own_classes(model, root):
+    predictions = predict(model, root, "pets")
+    assert len(predictions) == 160
+    assert {each.class_name for each in predictions} == set(TASKS["pets"])
+
+
+def test_text_is_a_name_before_it_is_a_label(model, root):
+    file = root / "0/bus/0.png"
+    assert [predict(model, file, task)[0].task for task in ("0", 0, "1")] == ["0", "pets", "0"]
+    with pytest.raises(CRWNError, match="Did you mean 'pets'"):
+        predict(model, file, "pet")
+
+
+def test_a_router_names_the_task_and_flags_strangers(benchmark, root, tmp_path):
+    Image.new("L", (8, 8), 255).save(tmp_path / "blank.png")
+    *known, stranger = predict(train(benchmark, router={"components": 2}), [root, tmp_path])
+    assert all(each.file.startswith(str(root / each.task / each.class_name)) for each in known)
+    assert {each.task_from for each in known} == {"router"}
+    assert stranger.unknown
+    assert sum(each.unknown for each in known) < len(known) / 2
+
+
+@pytest.mark.parametrize(
+    ("kind", "tasks", "task", "source"),
+    [
+        ("FlyNet", 1, "pets", "only"),
+        ("FlyNet", 2, "pets", "guessed"),
+        ("SupSupNet", 2, "pets", "inferred"),
+        ("MLP", 1, None, None),
+    ],
+)
+def test_without_a_task_the_answer_says_how_it_was_chosen(benchmark, root, kind, tasks, task, source):
+    model = train(benchmark, getattr(crwn, kind), tasks)
+    (prediction,) = predict(model, root / "pets/=cat/0.png")
+    assert (prediction.task_from, prediction.unknown) == (source, None)
+    if source in ("guessed", "inferred"):
+        assert prediction.class_name in TASKS[prediction.task]
+    else:
+        assert (prediction.class_name, prediction.task) == ("=cat", task)
+
+
+def test_the_three_formats(model, root, tmp_path, capsys):
+    crwn.save(model, tmp_path)
+    files = [root / "pets/=cat/0.png", root / "pets/dog [red]/0.png"]
+
+    def printed(format, task="pets"):
+        predict_command(tmp_path, files, task, format)
+        return capsys.readouterr()
+
+    rows = json.loads(printed("json").out)
+    assert [(row["file"], row["class"], row["task"]) for row in rows] == [
+        (str(file), file.parent.name, "pets") for file in files
+    ]
+    cells = list(csv.DictReader(io.StringIO(printed("csv").out)))
+    assert [row["class"] for row in cells] == ["'=cat", "dog [red]"]
+    assert float(cells[0]["confidence"]) == rows[0]["confidence"]
+    table = printed("table")
+    assert (table.out.splitlines()[2].count("dog [red]"), table.err) == (2, "")
+    guessed = printed("table", None)
+    assert "(guessed)" in guessed.out
+    assert "--task" in guessed.err
+
+
+def test_bad_input(model, root, tmp_path):
+    with pytest.raises(CRWNError, match="no images in"):
+        predict(model, tmp_path)
+    with pytest.raises(CRWNError, match=r"missing\.png does not exist"):
+        predict(model, [root, tmp_path / "missing.png"])
+    with pytest.raises(CRWNError, match="does not say how an image file becomes its input"):
+        predict(crwn.FlyNet((1, 8, 8)), root)
