@@ -39,8 +39,8 @@ class _Moments:
 def fit_density(batches: Iterable[tuple[Tensor, Tensor]], components: int, rejected: float) -> TaskState:
     """Fit in one pass over ``(inputs (n, size), classes (n,))``.
 
-    The result's ``threshold`` is the log-likelihood below which the share ``rejected`` of held-out examples
-    fell; examples that the fit has seen would put it too high.
+    The limits of ``is_foreign`` are set so that the share ``rejected`` of held-out examples passes them;
+    examples that the fit has seen would make them too tight.
     """
     classes: dict[int, _Moments] = {}
     for x, y in batches:
@@ -59,13 +59,13 @@ def fit_density(batches: Iterable[tuple[Tensor, Tensor]], components: int, rejec
         raise CRWNError("the router cannot be fitted to a task without examples")
     moments = [classes[label] for label in sorted(classes)]
     held = torch.cat([part.held for part in moments]).float()
-    threshold = torch.tensor(torch.finfo(torch.float32).min)  # too few examples to call anything unknown
+    limits = torch.full((2,), torch.finfo(torch.float32).max)  # too few examples to call anything unknown
     if len(held) >= 10:
-        threshold = log_likelihood(_fit(moments, components), held).quantile(rejected)
+        limits = _strangeness(_fit(moments, components), held).quantile(1 - rejected / 2, dim=0)
     for part in moments:
         part.add(part.held)
     density = _fit(moments, components)
-    density.register_buffer("threshold", threshold)
+    density.register_buffer("limits", limits)
     return density
 
 
@@ -105,7 +105,29 @@ def _fit(moments: list[_Moments], components: int) -> TaskState:
 
 def log_likelihood(density: TaskState, x: Tensor) -> Tensor:
     """``log p(x)`` as ``(batch,)``, for ``x (batch, size)``."""
-    centred = x[None] - density.means[:, None]
-    along = centred @ (density.axes * density.scales).mT
-    distance = ((centred * centred).sum(2) - (along * along).sum(2)).clamp_min(0)
-    return (density.constants[:, None] - distance / (2 * density.noise[:, None])).logsumexp(0)
+    return (density.constants[:, None] - _distances(density, x) / (2 * density.noise[:, None])).logsumexp(0)
+
+
+def is_foreign(density: TaskState, x: Tensor) -> Tensor:
+    """Whether each input is stranger than nearly all of the task's own. NaN is."""
+    return ~(_strangeness(density, x) <= density.limits).all(1)
+
+
+def _strangeness(density: TaskState, x: Tensor) -> Tensor:
+    """``(batch, 2)``: how unlikely an input is, and how much of its own contrast no class explains.
+
+    The first alone would let faint and blank inputs pass, since they lie near every mean.
+    """
+    unexplained = _distances(density, x).amin(0) / (x.var(1) + 1e-3 * density.noise.mean())
+    return torch.stack([-log_likelihood(density, x), unexplained], 1)
+
+
+def _distances(density: TaskState, x: Tensor) -> Tensor:
+    """Squared Mahalanobis distances ``(classes, batch)``, each times the noise variance of its class."""
+    # Squares are expanded so that one product serves all classes. Centring first keeps that accurate.
+    centre = density.means.mean(0)
+    columns, means = (x - centre).T, density.means - centre
+    axes = density.axes * density.scales
+    along = (axes.flatten(0, 1) @ columns).reshape(*axes.shape[:2], x.shape[0]) - axes @ means[:, :, None]
+    squares = (columns * columns).sum(0) - 2 * means @ columns + (means * means).sum(1, keepdim=True)
+    return (squares - (along * along).sum(1)).clamp_min(0)

@@ -10,12 +10,12 @@ from torch import Tensor
 
 from crwn_avalanche.errors import CRWNError, check_int, check_number
 from crwn_avalanche.models.base import ContinualModel
-from crwn_avalanche.models.density import fit_density, log_likelihood
+from crwn_avalanche.models.density import fit_density, is_foreign, log_likelihood
 from crwn_avalanche.models.encoders.base import exporting
 from crwn_avalanche.models.tasks import TaskModule, TaskState, task_key
 
 # A task with less weight than this, next to the best task's, is not asked about an input.
-_NEGLIGIBLE = 0.01
+_NEGLIGIBLE = 0.1
 
 
 class Route(NamedTuple):
@@ -24,7 +24,7 @@ class Route(NamedTuple):
     Attributes:
         tasks: The label of the likeliest task.
         confidence: That task's weight among the known tasks, from 0 to 1.
-        unknown: Whether the input is less likely under that task than nearly all its own examples were.
+        unknown: Whether the input fits that task worse than nearly all of its own examples do.
     """
 
     tasks: Tensor
@@ -46,7 +46,7 @@ class Router(TaskModule):
     """
 
     def __init__(
-        self, *, components: int = 24, size: int = 196, temperature: float = 5.0, rejected: float = 0.01
+        self, *, components: int = 16, size: int = 196, temperature: float = 16.0, rejected: float = 0.01
     ) -> None:
         super().__init__()
         check_int("components", components)
@@ -77,7 +77,7 @@ class Router(TaskModule):
         mixed = x.new_zeros(x.shape[0], model.num_classes, dtype=model.placeholder.dtype)
         if not self.tasks:
             return mixed
-        weights = (self._scores(model, x, features) / self.temperature).softmax(1)
+        weights = (self._scores(self._reduce(model, x, features)) / self.temperature).softmax(1)
         weights = weights.masked_fill(weights < _NEGLIGIBLE * weights.amax(1, keepdim=True), 0)
         weights = weights / weights.sum(1, keepdim=True)
         for label, weight in zip(self._labels, weights.to(mixed.dtype).split(1, 1), strict=True):
@@ -98,11 +98,14 @@ class Router(TaskModule):
         if not self.tasks:
             raise CRWNError("the router knows no task yet: train with router=True, or call its fit_task")
         x = x[None] if x.shape == model.input_shape else x
-        scores = self._scores(model, x, None)
+        reduced = self._reduce(model, x)
+        scores = self._scores(reduced)
         evidence = scores.sum(0).expand_as(scores) if same_task else scores
         confidence, best = (evidence / self.temperature).softmax(1).max(1)
-        thresholds = torch.stack([self.task(label).threshold for label in self._labels])
-        unknown = ~(scores.gather(1, best[:, None])[:, 0] >= thresholds[best])  # NaN is unknown too
+        unknown = torch.empty_like(best, dtype=torch.bool)
+        with torch.autocast(x.device.type, enabled=False):
+            for place in best.unique().tolist():
+                unknown[best == place] = is_foreign(self.task(self._labels[place]), reduced[best == place])
         if same_task:
             unknown = (2 * unknown.sum() > len(x)).repeat(len(x))
         return Route(best.new_tensor(self._labels)[best], confidence, unknown)
@@ -112,11 +115,10 @@ class Router(TaskModule):
         """Sorted, so that sums over tasks do not depend on the order in which they were learned or loaded."""
         return sorted(self.task_labels)
 
-    def _scores(self, model: ContinualModel, x: Tensor, features: Tensor | None) -> Tensor:
+    def _scores(self, reduced: Tensor) -> Tensor:
         """Log-likelihoods ``(batch, tasks)``."""
-        reduced = self._reduce(model, x, features)
         # A likelihood is a small difference of large sums, which 16 bits would lose.
-        with torch.autocast(x.device.type, enabled=False):
+        with torch.autocast(reduced.device.type, enabled=False):
             return torch.stack([log_likelihood(self.task(label), reduced) for label in self._labels], 1)
 
     def _reduce(self, model: ContinualModel, x: Tensor, features: Tensor | None = None) -> Tensor:

@@ -13,7 +13,7 @@ from crwn_avalanche.models.encoders.base import Encoder, blur, image_shape
 from crwn_avalanche.models.encoders.sparse import distinct
 
 _TILE_BATCH = 64
-_TILE_UNITS = 4096
+_TILE_UNITS = 8192
 _LARGEST_SIDE = 40
 _FILTER_SIDE = 5
 _FIRST_FILTERS = 32
