@@ -42,6 +42,9 @@ def seeded(seed: int, device: torch.device | None = None) -> Iterator[None]:
 def using_threads(count: int) -> Iterator[None]:
     """Fix torch's thread count: it decides the order of sums, and so the last bits of every result."""
     before = torch.get_num_threads()
+    if before == count:
+        yield
+        return
     torch.set_num_threads(count)
     try:
         yield

@@ -4,7 +4,9 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
+from avalanche.benchmarks.scenarios.dataset_scenario import DatasetExperience
 from avalanche.benchmarks.utils.flat_data import ConstantSequence, FlatData
+from avalanche.benchmarks.utils.utils import concat_datasets
 from torch import Tensor
 from torch.utils.data import DataLoader, TensorDataset, default_collate
 
@@ -46,6 +48,23 @@ def task_labels_in(experience: Any) -> list[int]:
 def check_not_empty(experience: Any) -> None:
     if not len(experience.dataset):
         raise CRWNError(f"experience {experience.current_experience} is empty: it has no examples")
+
+
+def merged(experiences: Sequence[Any]) -> Any:
+    """Several experiences as one, which has the last one's place in the stream."""
+    dataset = concat_datasets([part.dataset for part in experiences])
+    whole = DatasetExperience(dataset=dataset, current_experience=experiences[-1].current_experience)
+    whole.origin_stream = experiences[-1].origin_stream
+    whole.task_labels = sorted({label for part in experiences for label in task_labels_in(part)})
+    return whole
+
+
+def fit_router(model: Any, experience: Any, labels: Sequence[int] | None = None) -> None:
+    """Show the model's router each task of the experience."""
+    whole, labels = experience.dataset.eval(), labels or task_labels_in(experience)
+    for label in labels:
+        data = whole.subset(whole.targets_task_labels.val_to_idx[label]).eval() if len(labels) > 1 else whole
+        model.router.fit_task(model, label, batches_of(data, 1024, device=model.device))
 
 
 class _OneByOne:

@@ -70,6 +70,11 @@ class Batch(list):
         """The data and the rows that ``x`` was fetched from."""
         return self._origin if self._intact(0) else None
 
+    def part(self, rows: slice) -> "Batch":
+        label, origin = task_labels_of(self), self.origin
+        origin = origin and (origin[0], origin[1][rows])
+        return Batch([tensor[rows] for tensor in self], label if isinstance(label, int) else None, origin)
+
 
 def _version(tensor: Tensor) -> int:
     return 0 if tensor.is_inference() else tensor._version

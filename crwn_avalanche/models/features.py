@@ -37,6 +37,11 @@ class FeatureCache:
             self._features[data] = _encode_all(model, data)
         return self._features[data].index_select(0, rows.cpu()).to(model.device, non_blocking=True)
 
+    def logits(self, model: ContinualModel, batch: Sequence[Tensor], task_labels: Any) -> Tensor:
+        if model.costly_encoding and task_labels is not None:
+            return model.classify(self.encode(model, batch), task_labels)
+        return model(batch[0], task_labels)
+
     def _evict(self) -> None:
         """Drop the largest first: those are training sets, which do not come round again."""
         while sum(features.nbytes for features in self._features.values()) > _KEPT_BYTES:

@@ -37,7 +37,7 @@ def read_json(path: Path, newest: int) -> dict[str, Any]:
     return document
 
 
-def check_version(path: Path, version: int, newest: int) -> None:
+def check_version(path: Path | str, version: int, newest: int) -> None:
     if version > newest:
         raise CRWNError(
             f"{path} has format {version}, newer than this release reads ({newest}): upgrade crwn-avalanche"

@@ -83,11 +83,18 @@ def restore_model(model: ContinualModel, stored: dict[str, Any], checkpoint: Che
     for label in model.task_labels:
         model.remove_task(label)
     model.load_state_dict(state)
-    for label in stored["tasks"]:  # in their order, and with those that own no tensor
+    order_tasks(model, stored["tasks"])
+    model.metadata = stored["metadata"]
+
+
+def order_tasks(model: ContinualModel, labels: list[int]) -> None:
+    """A ``state_dict`` may lose the order of tasks, and has no trace of one that owns no tensor."""
+    for label in labels:
         if not model.has_task(label):
             model.add_task(label)
-        model.tasks[str(label)] = model.tasks.pop(str(label))
-    model.metadata = stored["metadata"]
+        for owner in (model, model.router):
+            if owner is not None and owner.has_task(label):
+                owner.tasks[str(label)] = owner.tasks.pop(str(label))
 
 
 def _plain(model: ContinualModel, name: str, value: Any) -> Any:

@@ -11,7 +11,7 @@ from avalanche.training.plugins.evaluation import default_evaluator
 from avalanche.training.templates.base import _group_experiences_by_stream
 from lightning.fabric import Fabric
 
-from crwn_avalanche.benchmarks.loading import batches_of, check_not_empty, task_labels_in
+from crwn_avalanche.benchmarks.loading import check_not_empty, fit_router, task_labels_in
 from crwn_avalanche.benchmarks.stream import describe_data
 from crwn_avalanche.data.batches import order_seed
 from crwn_avalanche.errors import CRWNError, check_int
@@ -195,7 +195,7 @@ class ContinualStrategy(ExperienceLoop):
                 self._before_training_exp(**kwargs)
                 self._train_exp(experience, **kwargs)
                 if self.model.router is not None:
-                    self._fit_router()
+                    fit_router(self.model, experience, self._labels)
                 self._after_training_exp(**kwargs)
         except BaseException:
             self._restore_rates()
@@ -230,13 +230,6 @@ class ContinualStrategy(ExperienceLoop):
         stream = experience.origin_stream
         labelled = isinstance(stream, Sequence) and any(task_labels_in(other) != [0] for other in stream)
         return labels if labelled else [experience.current_experience]
-
-    def _fit_router(self) -> None:
-        whole = self.experience.dataset.eval()
-        for label in self._labels:
-            rows = whole.targets_task_labels.val_to_idx[label] if len(self._labels) > 1 else None
-            data = whole if rows is None else whole.subset(rows).eval()
-            self.model.router.fit_task(self.model, label, batches_of(data, 1024, device=self.device))
 
     def _before_training_epoch(self, **kwargs: Any) -> None:
         watch_current_task(self)

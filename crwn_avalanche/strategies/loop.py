@@ -142,9 +142,8 @@ class ExperienceLoop(StepHooks):
         self._guard.settle()
 
     def _sharing_evaluation(self, loader: Iterable[Any]) -> Iterator[Any]:
-        for batch, self._given_logits in with_logits(
-            self.fabric, map(self._on_device, loader), self._evaluate
-        ):
+        for batch, logits in with_logits(self.fabric, map(self._on_device, loader), self._evaluate):
+            self._given_logits = logits
             yield batch
 
     def forward(self) -> Tensor:
@@ -154,7 +153,7 @@ class ExperienceLoop(StepHooks):
         labels = self._labels[0] if self._assigned else task_labels_of(self.mbatch)
         with self.fabric.autocast():
             if self.parallel != "data":
-                return self._logits(self.mbatch, labels).float()
+                return self._features.logits(self.model, self.mbatch, labels).float()
             features = self._features.encode(self.model, self.mbatch)
 
             def logits_of(rows: slice) -> Tensor:
@@ -164,19 +163,12 @@ class ExperienceLoop(StepHooks):
 
             return shared_logits(self.fabric, len(features), logits_of)
 
-    def _logits(self, batch: Any, labels: Any) -> Tensor:
-        if self.model.costly_encoding:
-            return self.model.classify(self._features.encode(self.model, batch), labels)
-        return self.model(batch[0], labels)
-
     def _evaluate(self, batch: Any) -> Tensor:
         with self.fabric.autocast():
             return self._predict(batch).float()
 
     def _predict(self, batch: Any) -> Tensor:
-        if self.model.router is not None:
-            return self.model(batch[0])
-        return self._logits(batch, task_labels_of(batch))
+        return self._features.logits(self.model, batch, None if self.model.router else task_labels_of(batch))
 
     def criterion(self) -> Tensor:
         loss = super().criterion()

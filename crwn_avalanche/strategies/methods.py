@@ -3,11 +3,9 @@
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from avalanche.benchmarks.scenarios.dataset_scenario import DatasetExperience
-from avalanche.benchmarks.utils.utils import concat_datasets
 from torch import Tensor
 
-from crwn_avalanche.benchmarks.loading import task_labels_in
+from crwn_avalanche.benchmarks.loading import merged
 from crwn_avalanche.benchmarks.stream import describe_data
 from crwn_avalanche.errors import CRWNError, check_choice
 from crwn_avalanche.models.base import ContinualModel
@@ -91,15 +89,9 @@ class MTL(ContinualStrategy):
             parts = [
                 e for e in experiences.origin_stream if e.current_experience <= experiences.current_experience
             ]
-        whole = DatasetExperience(
-            dataset=concat_datasets([part.dataset for part in parts]),
-            current_experience=parts[-1].current_experience,
-        )
-        whole.origin_stream = parts[-1].origin_stream
-        whole.task_labels = sorted({label for part in parts for label in task_labels_in(part)})
         for part in parts:
             describe_data(self.model, part)
-        return super().train(whole, [parts] if eval_streams is None else eval_streams, **kwargs)
+        return super().train(merged(parts), [parts] if eval_streams is None else eval_streams, **kwargs)
 
 
 def adopt(foreign: type, **ours: Any) -> type:

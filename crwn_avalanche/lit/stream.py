@@ -1,0 +1,30 @@
+"""A whole stream under Lightning."""
+
+from typing import Any
+
+from lightning.pytorch import Trainer
+
+from crwn_avalanche.lit.datamodule import StreamDataModule
+from crwn_avalanche.lit.module import CRWNModule
+
+
+def fit_stream(module: CRWNModule, datamodule: StreamDataModule, **trainer_args: Any) -> Trainer:
+    """Learn the experiences from ``datamodule.position`` on, and return the last ``Trainer``.
+
+    A ``Trainer`` can fit only once, so each task gets a new one, made from ``trainer_args``. Unless those
+    set ``max_steps`` or ``max_epochs``, it has the budget of the module's recipe. ``callbacks`` may be a
+    function that makes them, so that one such as ``EarlyStopping`` starts afresh on each task.
+    """
+    last = len(datamodule.benchmark.train_stream) - 1
+    for position in range(last if datamodule.joint else min(datamodule.position, last), last + 1):
+        datamodule.position = position
+        arguments = {"devices": 1, **trainer_args}
+        if not {"max_steps", "max_epochs"} & arguments.keys():
+            steps = module.recipe.steps
+            arguments["max_steps"] = steps * len(datamodule.task_labels) if steps else -1
+            arguments["max_epochs"] = module.recipe.epochs or -1
+        if callable(arguments.get("callbacks")):
+            arguments["callbacks"] = arguments["callbacks"]()
+        trainer = Trainer(**arguments)
+        trainer.fit(module, datamodule=datamodule)
+    return trainer
