@@ -1,21 +1,25 @@
 """Sending the geometry of a model to TensorBoard, for the Avalanche plugin and the Lightning callback."""
 
 import math
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Iterator, Sized
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
 from typing import Any
 
 import torch
 from matplotlib.figure import Figure
 from torch import nn
+from torch.utils.tensorboard import SummaryWriter
 
 from crwn_avalanche import analysis
 from crwn_avalanche.analysis import views
 from crwn_avalanche.analysis.contexts import coordinates
-from crwn_avalanche.analysis.examples import by_task
-from crwn_avalanche.errors import NotApplicable, check_int
+from crwn_avalanche.analysis.examples import by_task, training_data
+from crwn_avalanche.data.tasks import TaskStream
+from crwn_avalanche.errors import CRWNError, NotApplicable, check_int
 from crwn_avalanche.models.base import ContinualModel
 from crwn_avalanche.report import choices, geometry, style
+from crwn_avalanche.seeding import using_threads
 
 _DRAWINGS = 4
 _PROJECTOR_NUMBERS = 500_000
@@ -24,29 +28,57 @@ _PROJECTOR_NUMBERS = 500_000
 class Board:
     """Decides when to draw, and draws. Steps count the experiences learned, from 1."""
 
-    def __init__(self, every: int | None) -> None:
+    def __init__(self, writer: Any, every: int | None) -> None:
+        if not (writer is None or isinstance(writer, str | Path) or hasattr(writer, "add_image")):
+            raise CRWNError(f"writer must be a SummaryWriter or a folder, not a {type(writer).__name__}")
         if every is not None:
             check_int("every", every)
-        self.every = every
+        self.writer, self.every = writer, every
+        self._experiences: dict[int, Any] = {}
         self._said: set[tuple[str, str]] = set()
 
-    def due(self, step: int, total: int | None) -> bool:
-        """At the end, and before it four times a stream; without a known end, at every power of two."""
-        every = self.every or (total and math.ceil(total / _DRAWINGS))
-        return step == total or (step % every == 0 if every else step & (step - 1) == 0)
+    def after(self, model: nn.Module, experience: Any, fallback: Any = None) -> None:
+        """Take note of an experience just learned (None if unknown), and draw if it is time.
 
-    def draw(self, writer: Any, model: nn.Module, data: Any, step: int, last: bool) -> None:
-        """``data`` is as the analyses take it. Reconstructions cost most, and come only ``last``."""
-        with self._or_say_why(writer, "model", step):
-            model = views.continual(model)
-            with self._or_say_why(writer, "contexts", step):
-                self._contexts(writer, model, step)
-            labels = views.chosen_tasks(model, None, by_task(data, model))
+        ``fallback`` is the writer to use if this board was given none.
+        """
+        # Avalanche hides an experience's place in its stream from all but loggers.
+        experience = experience.logging() if hasattr(experience, "logging") else experience
+        position = getattr(experience, "current_experience", None)
+        position = len(self._experiences) if position is None else position
+        if experience is None:
+            position = max(position, len(getattr(model, "tasks", ())) - 1)
+        stream = getattr(getattr(experience, "benchmark", None), "data", None)
+        self._experiences[position] = None if isinstance(stream, TaskStream) else experience
+        step, total = position + 1, _end_of(getattr(experience, "origin_stream", None))
+        if not self._due(step, total):
+            return
+        data: Any = [kept for kept in self._experiences.values() if kept is not None] or None
+        if isinstance(stream, TaskStream):  # it also has the tasks from before a resumed run
+            data = training_data(stream.first(max(self._experiences) + 1))
+        with ExitStack() as cleanup, using_threads(1):
+            writer = fallback if self.writer is None else self.writer
+            if isinstance(writer, str | Path):  # opened only now, so that other ranks write no event file
+                writer = cleanup.enter_context(SummaryWriter(str(Path(writer).expanduser())))
+            with self._or_say_why(writer, "model", step):
+                self._draw(writer, views.continual(model), data, step, total in (None, step))
+            writer.flush()
+
+    def _due(self, step: int, total: int | None) -> bool:
+        """Four times a stream. If its end is unknown: the first four times, then at each power of two."""
+        if every := self.every or (total and math.ceil(total / _DRAWINGS)):
+            return step == total or step % every == 0
+        return step <= _DRAWINGS or step.bit_count() == 1
+
+    def _draw(self, writer: Any, model: ContinualModel, data: Any, step: int, last: bool) -> None:
+        with self._or_say_why(writer, "contexts", step):
+            self._contexts(writer, model, step)
+        labels = views.chosen_tasks(model, None, by_task(data, model) if data else model.task_labels)
+        if data:
             self._similarities(writer, model, labels, data, step)
-            if last:
-                with self._or_say_why(writer, "reconstructions", step):
-                    _reconstructions(writer, model, labels, data, step)
-        writer.flush()
+        if last:  # these cost most
+            with self._or_say_why(writer, "reconstructions", step):
+                _reconstructions(writer, model, labels, data, step)
 
     def _contexts(self, writer: Any, model: ContinualModel, step: int) -> None:
         matrix = analysis.context_matrix(model)
@@ -61,7 +93,7 @@ class Board:
         else:  # the projector reads text files; these few coordinates have the same cosines
             points = coordinates(matrix.cosines)
         # A tab or a line break would shift the rows of its metadata file, and it skips blank rows.
-        names = [style.shorten(name, 200).strip() or "(no name)" for name in matrix.names]
+        names = [style.one_line(name).strip() or "(no name)" for name in matrix.names]
         writer.add_embedding(points, metadata=names, tag="contexts", global_step=step)
 
     def _similarities(
@@ -83,9 +115,14 @@ class Board:
             if (what, str(reason)) not in self._said:
                 self._said.add((what, str(reason)))
                 # Indented, so that TensorBoard's Markdown leaves a task's name alone.
-                writer.add_text(
-                    f"geometry/{what}", f"    Not drawn: {style.shorten(str(reason), 500)}.", step
-                )
+                writer.add_text(f"geometry/{what}", f"    Not drawn: {style.one_line(str(reason))}.", step)
+
+
+def _end_of(stream: Any) -> int | None:
+    """The step of the last experience. A slice of a stream keeps the numbers that the whole stream gave."""
+    if kept := getattr(stream, "slice_ids", None):
+        return kept[-1] + 1
+    return len(stream) if isinstance(stream, Sized) else None
 
 
 def _reconstructions(writer: Any, model: ContinualModel, labels: list[int], data: Any, step: int) -> None:

@@ -18,7 +18,7 @@ Matrix = Sequence[Sequence[float | None]]
 
 def accuracy_matrix_figure(matrix: Matrix, task_names: Sequence[str]) -> Figure:
     """Row = after this task, column = on this task. What was not measured (None) is grey."""
-    figure, axes = style.new_axes(4.6, "Test accuracy (%)", "tested on", "after learning")
+    figure, axes = style.new_axes(4.6, "Accuracy (%)", "tested on", "after learning")
     values = 100 * np.array(matrix, dtype=float)
     measured = values[np.isfinite(values)]
     # At least ten points of range, so that noise between tasks does not look like forgetting.
@@ -48,24 +48,26 @@ def draw_matrix(
     bar = axes.figure.colorbar(image, ax=axes, fraction=0.05, pad=0.03, aspect=30)
     bar.outline.set_visible(False)  # type: ignore[operator]
     bar.ax.tick_params(color=style.GREY, labelcolor=style.INK, labelsize=9)
-    if max(values.shape) <= (8 if max(map(len, rows)) <= 16 else 6):
+    if max(values.shape) <= (8 if max(map(style.breadth, rows)) <= 16 else 5):
         for row, column in np.argwhere(np.isfinite(values)):
             value = values[row, column]
             dark = np.dot(scale((value - low) / (high - low))[:3], (0.3, 0.59, 0.11)) < 0.55
             text = f"{round(value, decimals) + 0.0:.{decimals}f}"
-            size = 9 if len(values) <= 5 else 7
+            size = 9 if len(values) <= 5 else 6.5
             axes.text(column, row, text, ha="center", va="center", size=size, color="w" if dark else "k")
 
 
 def curves_figure(curves: Mapping[str, Sequence[float | None]], title: str, unit: str) -> Figure:
     """Named series over the number of tasks learned. None leaves a gap."""
-    figure, axes = style.new_axes(3.4 + 0.2 * math.ceil(len(curves) / 2), title, "tasks learned", unit)
+    figure, axes = style.new_axes(4 + 0.2 * math.ceil(len(curves) / 2), title, "tasks learned", unit)
     lines = []
     for number, values in enumerate(curves.values()):
         y = np.array(values, dtype=float)
-        size = 4 if np.isfinite(y).sum() <= 40 else 0
+        # With a few series, the first is the widest, so that it shows behind one that equals it.
+        width = 3.2 if number == 0 and 1 < len(curves) <= 3 else 1.4
+        size = 2.4 + width if np.isfinite(y).sum() <= 40 else 0
         look = style.series_style(number)
-        lines += axes.plot(np.arange(1, len(y) + 1), y, linewidth=1.5, markersize=size, **look)
+        lines += axes.plot(np.arange(1, len(y) + 1), y, linewidth=width, markersize=size, **look)
     longest = max(map(len, curves.values()))
     axes.set_xlim(0.5, longest + 0.5)
     axes.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
@@ -80,7 +82,7 @@ def curves_figure(curves: Mapping[str, Sequence[float | None]], title: str, unit
 
 def cost_figure(points: Sequence[tuple[str, float, float, float | None]]) -> Figure:
     """Accuracy against storage, from ``(name, bytes a task, accuracy, published accuracy or None)``."""
-    height = 3.4 + 0.2 * math.ceil((len(points) + 1) / 2)
+    height = 4 + 0.2 * math.ceil((len(points) + 1) / 2)
     figure, axes = style.new_axes(height, "Accuracy against storage", "bytes a task", "final accuracy (%)")
     powers = [math.log10(size) for _, size, _, _ in points if size > 0]
     first, last = (math.floor(min(powers)), math.floor(max(powers)) + 1) if powers else (1, 0)

@@ -92,7 +92,7 @@ class Gallery:
         if newick is not None:
             (folder / f"{name}.nwk").write_text(newick + "\n", encoding="utf-8")
             endings["Newick"] = "nwk"
-        title = figure.axes[0].get_title("left")
+        title = figure.get_suptitle()
         figure.clear()
         gc.collect(1)  # a figure is full of cycles, which would otherwise pile up with their images
         files = {kind: f"{self.subfolder}/{name}.{ending}" for kind, ending in endings.items()}

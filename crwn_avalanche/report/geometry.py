@@ -22,7 +22,7 @@ _BINS_A_BAR = 40
 def similarity_figure(similarity: Similarity, by: str = "task") -> Figure:
     """The two histograms of ``task_similarity``, or with ``by="class"`` of ``class_similarity``."""
     title = f"Separation by {by}: {similarity.separation:.3f}"
-    figure, axes = style.new_axes(3.6, title, "cosine between two representations", "share of pairs (%)")
+    figure, axes = style.new_axes(3.8, title, "cosine between two representations", "share of pairs (%)")
     edges = similarity.edges[::_BINS_A_BAR]
     bars = [counts.reshape(-1, _BINS_A_BAR).sum(1) for counts in (similarity.intra, similarity.inter)]
     handles = []
@@ -50,7 +50,7 @@ def task_map_figure(chart: TaskMap) -> Figure:
     size = 46 if len(chart.points) <= 60 else 12
     axes.scatter(*chart.points.T, s=size, c=colours, edgecolors="white", linewidths=size / 80)
     low, high = chart.points.min(0), chart.points.max(0)
-    reach = max(0.7 * (high - low).max(), 0.01)
+    reach = max(0.66 * (high - low).max(), 0.01)
     axes.update_datalim([(low + high) / 2 - reach, (low + high) / 2 + reach])
     axes.margins(0)
     axes.set_aspect("equal", adjustable="datalim")
@@ -86,7 +86,7 @@ def reconstruction_figure(result: Reconstruction, rows: Sequence[int], classes: 
     """A column for each of ``classes`` (number: name) on each task in ``rows``, and a row a version."""
     shown = _versions(result)
     columns = [(row, target) for target in classes for row in rows]
-    room = 60 // len(columns) - 1
+    room = 54 // len(columns) - 1
     titles = [
         f"{style.shorten(classes[target], room)}\n{style.shorten(result.names[row], room)}"
         for row, target in columns
@@ -123,7 +123,7 @@ def _mosaic(
     tiles = np.array([[_tile(image) for image in row] for row in grid])
     height, width = tiles.shape[2:4]
     canvas = tiles.transpose(0, 2, 1, 3, 4).reshape(len(rows) * height, len(columns) * width, 3)
-    turn = turn and len(columns) * (max(map(len, columns)) + 1) > 42
+    turn = turn and len(columns) * (max(map(style.breadth, columns)) + 1) > 42
     tall = min(4.2 / len(columns), 1.2) * height / width * len(rows)
     figure, axes = style.new_axes(min(tall, 6) + (1.9 if turn else 0.9), title)
     axes.imshow(canvas, interpolation="nearest")

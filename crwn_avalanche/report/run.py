@@ -21,7 +21,9 @@ def run_page(run: Run, gallery: Gallery, *, alone: bool = True) -> Page:
         accuracy.cards += _loss(run, gallery)
         if results.get("mean_accuracy") is not None and results.get("bytes_per_task") is not None:
             point = (results["name"], results["bytes_per_task"], results["mean_accuracy"], published(results))
-            accuracy.cards.append(cost_card([point], gallery, " crwn compare sets other methods beside it."))
+            accuracy.cards.append(
+                cost_card([point], gallery, " The command “crwn compare” sets other methods beside it.")
+            )
     tasks = len(results["task_names"])
     cautions = []
     if not results["complete"]:
@@ -90,10 +92,14 @@ def _matrix(run: Run, gallery: Gallery) -> Card:
 
 def _curves(run: Run, gallery: Gallery) -> Card:
     curves = {
-        "the task just learned": run.accuracy.diagonal(),
-        "mean over the tasks so far": mean_so_far(run.accuracy),
+        "this task, when learned": run.accuracy.diagonal(),
+        "this task, at the end": run.accuracy[-1, : len(run.accuracy)],
+        "mean of the tasks so far": mean_so_far(run.accuracy),
     }
-    guide = "If the mean sinks below the accuracy on each new task, old tasks are being forgotten."
+    guide = (
+        "The gap between a task's accuracy when it was learned and at the end is what it lost. Where "
+        "nothing is forgotten, those two lines coincide."
+    )
     return curves_card("accuracy_curves", curves, "Accuracy as tasks arrive", guide, gallery)
 
 

@@ -3,6 +3,7 @@
 import functools
 import io
 import math
+import unicodedata
 import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -14,6 +15,7 @@ from matplotlib.axis import Axis
 from matplotlib.backends.backend_agg import FigureCanvasAgg
 from matplotlib.figure import Figure
 from matplotlib.font_manager import fontManager
+from matplotlib.lines import Line2D
 from matplotlib.transforms import Bbox
 
 # Okabe and Ito's palette, which stays distinct under the common kinds of colour blindness.
@@ -37,7 +39,7 @@ def new_figure(height: float, width: float = WIDTH) -> Figure:
 def new_axes(height: float, title: str, x: str = "", y: str = "") -> tuple[Figure, Axes]:
     figure = new_figure(height)
     axes = figure.add_subplot()
-    axes.set_title(title, loc="left", fontsize=11, fontweight="bold", color=INK, **literal())
+    figure.suptitle(shorten(title, 48), x=0.015, ha="left", size=11, weight="bold", color=INK, **literal())
     axes.set_xlabel(x, color=INK)
     axes.set_ylabel(y, color=INK)
     axes.spines[["top", "right"]].set_visible(False)
@@ -60,11 +62,23 @@ def literal() -> dict[str, Any]:
     return {"parse_math": False, "usetex": False, "fontfamily": family}
 
 
+def breadth(text: str) -> float:
+    """About how many lower-case letters would fill the same room."""
+    wide = sum(letter in "MWmw@%<>=+#" or unicodedata.east_asian_width(letter) in "WF" for letter in text)
+    return len(text) + 0.7 * wide + 0.2 * sum(map(str.isupper, text))
+
+
+def one_line(text: str) -> str:
+    return "".join(letter if letter.isprintable() else " " for letter in text)
+
+
 def shorten(name: str, longest: int = _LONGEST_NAME) -> str:
     """One line that fits a figure. The middle goes, since names tend to differ at their ends."""
-    name = "".join(letter if letter.isprintable() else " " for letter in name)
-    half = (longest - 1) // 2
-    return name if len(name) <= longest else f"{name[:half]}…{name[-half:]}"
+    text = name = one_line(name)
+    half = min(len(name), longest) // 2
+    while breadth(text) > longest and half >= 0:
+        text, half = f"{name[:half]}…{name[len(name) - half :]}", half - 1
+    return text
 
 
 def name_ticks(axis: Axis, names: Sequence[str], room: int = 18) -> None:
@@ -72,7 +86,7 @@ def name_ticks(axis: Axis, names: Sequence[str], room: int = 18) -> None:
     positions = range(0, len(names), math.ceil(len(names) / room))
     labels = [shorten(names[position]) for position in positions]
     turned: dict[str, Any] = {}
-    if axis.axis_name == "x" and len(labels) * (max(map(len, labels)) + 1) > 32:  # type: ignore[attr-defined]
+    if axis.axis_name == "x" and len(labels) * (max(map(breadth, labels)) + 1) > 32:  # type: ignore[attr-defined]
         turned = {"rotation": 90}
     axis.set_ticks(positions, labels, fontsize=9 if len(labels) <= 20 else 8, **turned, **literal())
 
@@ -94,29 +108,35 @@ def label_points(figure: Figure, axes: Axes, points: np.ndarray, names: Sequence
     with _quiet_fonts():
         figure.draw_without_rendering()
         figure.set_layout_engine("none")
-        pixels = axes.transData.transform(points)
+        pixels, to_data = axes.transData.transform(points), axes.transData.inverted().transform
         taken = [Bbox.from_bounds(x - 4, y - 4, 8, 8) for x, y in pixels]
         frame = axes.get_window_extent()
-        for row in range(0, len(names), math.ceil(len(names) / 40)):
-            outward = pixels[row] - pixels.mean(0)
-            sides = [(x, y) for x in (1, 0, -1) for y in (1, 0, -1) if x or y]
-            for x, y in sorted(sides, key=lambda side: -(outward @ side) / math.hypot(*side)):
-                text = axes.annotate(
-                    shorten(names[row]),
-                    points[row],
-                    xytext=(6 * x, 6 * y),
-                    textcoords="offset points",
-                    ha=("center", "left", "right")[x],
-                    va=("center", "bottom", "top")[y],
-                    fontsize=8.5,
-                    color=INK,
-                    **literal(),
-                )
-                box = text.get_window_extent().padded(1.5)
-                if frame.count_contains(box.corners()) == 4 and not box.count_overlaps(taken):
-                    taken.append(box)
-                    break
+        for row in range(0, len(names), 1 if len(names) <= 40 else math.ceil(len(names) / 24)):
+            text = axes.text(0, 0, shorten(names[row]), size=8.5, color=INK, ha="center", va="center")
+            text.set(**literal())
+            size = text.get_window_extent().size + 3
+            for anchor, box, far in _places(pixels[row], pixels[row] - pixels.mean(0), size):
+                if frame.count_contains(box.corners()) < 4 or box.count_overlaps(taken):
+                    continue
+                taken.append(box)
+                text.set_position(tuple(to_data(box.corners().mean(0))))
+                if far:
+                    line = np.array([points[row], to_data(anchor)]).T
+                    axes.add_artist(Line2D(*line, color=GREY, linewidth=0.6, zorder=0.9))
+                    taken.append(Bbox([np.minimum(pixels[row], anchor), np.maximum(pixels[row], anchor)]))
+                break
+            else:
                 text.remove()
+
+
+def _places(point: np.ndarray, outward: np.ndarray, size: np.ndarray) -> Iterator[tuple[Any, Bbox, bool]]:
+    """Boxes of this size round a point, in pixels: where each touches, and whether it needs a line."""
+    sides = [np.array([x, y]) for x in (1, 0, -1) for y in (1, 0, -1) if x or y]
+    sides.sort(key=lambda side: -(outward @ side) / math.hypot(*side))
+    for distance, choices in (7, sides[:3]), (20, sides[:3]), (7, sides[3:]), (20, sides), (36, sides):
+        for side in choices:
+            anchor = point + distance * side / math.hypot(*side)
+            yield anchor, Bbox.from_bounds(*(anchor + (side - 1) * size / 2), *size), distance > 7
 
 
 def render(figure: Figure, kind: str) -> bytes:
