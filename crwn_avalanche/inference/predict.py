@@ -114,7 +114,9 @@ def _answers(
     else:
         labels, source = _surest_tasks(model, x), "guessed"
     if logits is None:
-        logits = model.classify(model.encode(x), labels if model.needs_task_labels else None).cpu()
+        logits = model.classify(
+            model.encode(x), torch.tensor(labels) if model.needs_task_labels else None
+        ).cpu()
         logits = logits.masked_fill(torch.stack([absent_classes(model, each) for each in labels]), -math.inf)
     confidences, classes = logits.float().softmax(1).max(1)
     for each, best, confidence, flag in zip(
