@@ -19,13 +19,15 @@ _FILTER_SIDE = 5
 _FIRST_FILTERS = 32
 _GRID = 3
 _NOISE_FLOOR = 0.01
+# Added under the root, whose slope at zero would blow rounding errors up.
+_ROOT_FLOOR = 0.001
 
 
 class PooledEncoder(Encoder):
     """Blurs the image, then applies 32 filters pooled 2 × 2 and many more pooled onto a 3 × 3 grid.
 
     Features are centred over the filters at each position, not over the data, so no task affects another.
-    They are rounded to float16, which halves what training keeps of them, and pass no gradient back.
+    They pass no gradient back to the input.
     """
 
     costly = True
@@ -52,14 +54,14 @@ class PooledEncoder(Encoder):
             images = F.avg_pool2d(images, self.shrink)
         images = blur(images)
         if not self.tiled(x):
-            return self.second(self.first(images)).flatten(1)[:, : self.units].half()
-        features = x.new_empty(len(x), self.units, dtype=torch.float16)
+            return self.second(self.first(images)).flatten(1)[:, : self.units]
+        features = x.new_empty(len(x), self.units)
         for start in range(0, len(x), _TILE_BATCH):
             part = images[start : start + _TILE_BATCH]
             # Tiles of one width round alike, so an image's features do not depend on the rest of its batch.
             tile = F.pad(part.permute(1, 2, 3, 0), (0, _TILE_BATCH - len(part))).contiguous()
             tile = self.second.batch_last(self.first.batch_last(tile)).flatten(0, 2)
-            features[start : start + len(part)] = tile[: self.units, : len(part)].half().T
+            features[start : start + len(part)] = tile[: self.units, : len(part)].T
         return features
 
     def forward(self, features: Tensor) -> Tensor:
@@ -119,7 +121,7 @@ class _Layer(nn.Module):
         weight = self.signs.new_zeros(len(self.taps), math.prod(self.window))
         weight = weight.scatter(1, self.taps, self.signs.expand_as(self.taps)).view(-1, *self.window)
         responses = (F.conv2d(x, weight) - self.threshold).relu()
-        roots = F.avg_pool2d(responses, self.pool, self.stride).sqrt()
+        roots = (F.avg_pool2d(responses, self.pool, self.stride) + _ROOT_FLOOR).sqrt()
         centred = roots - roots.mean(1, keepdim=True)
         return centred * (centred.square().mean(1, keepdim=True) + _NOISE_FLOOR).rsqrt()
 
@@ -134,9 +136,9 @@ class _Layer(nn.Module):
         for index, out in zip(self.index.split(step), sums.split(step), strict=True):
             tile = _sum_rows(table, index.flatten(0, 1), signs[: len(index) * positions])
             pooled = _sum_rows(tile.clamp_min_(self.threshold), pools[: len(index)].flatten(0, 1))
-            pooled.div_(math.prod(self.pool)).sub_(self.threshold).relu_()
+            pooled.div_(math.prod(self.pool)).add_(_ROOT_FLOOR - self.threshold)
             # This is the square root: MKL's own takes several times as long.
-            torch.reciprocal(pooled.rsqrt_().view_as(out), out=out)
+            torch.mul(pooled, pooled.rsqrt(), out=out.flatten(0, 1))
         centred = sums.sub_(sums.mean(0))
         scale = ((centred * centred).mean(0) + _NOISE_FLOOR).rsqrt()
         return centred.mul_(scale).view(*self.output_shape, -1)

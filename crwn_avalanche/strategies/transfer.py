@@ -1,0 +1,38 @@
+"""Starting each new task from what the earlier ones know."""
+
+from typing import Any
+
+import torch
+from avalanche.core import SupervisedPlugin
+
+from crwn_avalanche.benchmarks.loading import batches_of
+from crwn_avalanche.errors import check_int
+from crwn_avalanche.inference.transfer import blended_context, fit_blend, set_context
+from crwn_avalanche.seeding import derive_seed
+
+
+class BlendPlugin(SupervisedPlugin, supports_distributed=True):
+    """Starts a new task of a ``FlyNet`` from the blend of known contexts that best fits a few of its examples.
+
+    A task then depends on those before it, so several processes must share batches, not tasks.
+
+    Args:
+        examples: How many training examples the blend is fitted to.
+    """
+
+    def __init__(self, examples: int = 128) -> None:
+        super().__init__()
+        check_int("examples", examples)
+        self.examples = examples
+
+    def before_training_exp(self, strategy: Any, **kwargs: Any) -> None:
+        model, labels, whole = strategy.model, strategy._labels, strategy.experience.dataset.eval()
+        new = [t for t in labels if torch.equal(model.task_vector(t), model.task_vector(t, initial=True))]
+        known = [label for label in model.task_labels if label not in new]
+        for label in new if known else ():
+            data = (
+                whole.subset(whole.targets_task_labels.val_to_idx[label]).eval() if len(labels) > 1 else whole
+            )
+            seed = derive_seed(strategy.seed, "blend", label)
+            x, y, *_ = next(iter(batches_of(data, self.examples, seed=seed, device=strategy.device)))
+            set_context(model, label, blended_context(model, fit_blend(model, x, y, known)))
