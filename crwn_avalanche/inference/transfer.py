@@ -56,7 +56,7 @@ def fit_blend(
 
 
 def _fit_mixture(logits: Tensor, y: Tensor) -> Tensor:
-    """Logits are linear in the context, so those of a blend are the blend of ``logits (n, classes, tasks)``."""
+    """Logits are linear in the context, so a blend's are a blend of ``logits (n, classes, tasks)``."""
     scores = logits.new_zeros(logits.shape[2], requires_grad=True)
     optimizer = torch.optim.Adam([scores], _RATE)
     for _ in range(_STEPS):

@@ -149,7 +149,7 @@ class ClosedFormNet(ContinualModel):
         readout = torch.cholesky_solve(new.by_class.T, factor).T.to(self.readout.dtype).contiguous()
         if failed or not readout.isfinite().all():
             raise CRWNError(
-                f"the read-out cannot be solved with ridge={self.ridge}: raise it, or scale the inputs"
+                f"the read-out cannot be solved with ridge={self.ridge}: raise it, or look for NaN and huge inputs"
             )
         self.sums, self.readout, self.num_classes = new, readout, len(readout)
 

@@ -12,7 +12,7 @@ from crwn_avalanche.seeding import derive_seed
 
 
 class BlendPlugin(SupervisedPlugin, supports_distributed=True):
-    """Starts a new task of a ``FlyNet`` from the blend of known contexts that best fits a few of its examples.
+    """Starts each new task from the blend of known contexts that best fits a few of its examples.
 
     A task then depends on those before it, so several processes must share batches, not tasks.
 

@@ -19,7 +19,8 @@ def image_shape(shape: Sequence[int]) -> tuple[int, int, int]:
     if len(shape) not in (2, 3):
         raise CRWNError(
             f"the local and pooled encoders need images, (channels, height, width) or (height, width), but "
-            f"the inputs have shape {tuple(shape)}. For flat inputs or a backbone use encoder='paper' or 'gaussian'."
+            f"the inputs have shape {tuple(shape)}. For flat inputs or a backbone, use "
+            "encoder='paper' or 'gaussian'."
         )
     channels, height, width = (1, *shape)[-3:]
     return channels, height, width

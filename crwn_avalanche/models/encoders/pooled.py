@@ -126,9 +126,9 @@ class _Layer(nn.Module):
         return centred * (centred.square().mean(1, keepdim=True) + _NOISE_FLOOR).rsqrt()
 
     def batch_last(self, x: Tensor) -> Tensor:
-        """The same on ``(channels, height, width, batch)``, where filters and pools are sums of whole rows."""
+        """The same on ``(channels, height, width, batch)``, where filters and pools sum whole rows."""
         table = x.flatten(0, 2)
-        _, positions, taps = self.index.shape
+        positions = math.prod(self.positions)
         step = max(_TILE_UNITS // positions, 1)
         pools = _windows((step, *self.positions), self.pool, self.stride, x.device).mT.contiguous()
         signs = self.signs.repeat(step * positions, 1)
