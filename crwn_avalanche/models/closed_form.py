@@ -148,9 +148,7 @@ class ClosedFormNet(ContinualModel):
         del system
         readout = torch.cholesky_solve(new.by_class.T, factor).T.to(self.readout.dtype).contiguous()
         if failed or not readout.isfinite().all():
-            raise CRWNError(
-                f"the read-out cannot be solved with ridge={self.ridge}: raise it, or look for NaN and huge inputs"
-            )
+            raise CRWNError(f"no read-out with ridge={self.ridge}: raise it, or look for NaN and huge inputs")
         self.sums, self.readout, self.num_classes = new, readout, len(readout)
 
     def _load_from_state_dict(self, state_dict: Any, prefix: str, *args: Any, **kwargs: Any) -> None:

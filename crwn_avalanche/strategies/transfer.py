@@ -6,7 +6,7 @@ import torch
 from avalanche.core import SupervisedPlugin
 
 from crwn_avalanche.benchmarks.loading import batches_of
-from crwn_avalanche.errors import check_int
+from crwn_avalanche.errors import CRWNError, check_int
 from crwn_avalanche.inference.transfer import blended_context, fit_blend, set_context
 from crwn_avalanche.seeding import derive_seed
 
@@ -24,6 +24,10 @@ class BlendPlugin(SupervisedPlugin, supports_distributed=True):
         super().__init__()
         check_int("examples", examples)
         self.examples = examples
+
+    def before_training(self, strategy: Any, **kwargs: Any) -> None:
+        if strategy.parallel == "task":
+            raise CRWNError("BlendPlugin needs the earlier tasks to be finished: use parallel='data'")
 
     def before_training_exp(self, strategy: Any, **kwargs: Any) -> None:
         model, labels, whole = strategy.model, strategy._labels, strategy.experience.dataset.eval()
