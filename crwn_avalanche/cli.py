@@ -26,7 +26,16 @@ _COMMON_KEYS = {
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    argv = list(sys.argv[1:] if argv is None else argv)
+    status = _reporting_errors(list(sys.argv[1:] if argv is None else argv))
+    if status and "LOCAL_RANK" in os.environ:
+        # An orderly exit would close the process group, which can wait for ever on ranks that are gone.
+        sys.stdout.flush()
+        sys.stderr.flush()
+        os._exit(status)
+    return status
+
+
+def _reporting_errors(argv: list[str]) -> int:
     try:
         with _plain_warnings(), _stopping_on_sigterm() as signals:
             return _dispatch(argv)
@@ -60,7 +69,7 @@ def _dispatch(argv: list[str]) -> int:
     else:
         from crwn_avalanche.export import export_command
 
-        export_command(args.folder, args.out, args.overwrite)
+        export_command(args.folder, args.out, args.routed, args.overwrite)
     return 0
 
 
@@ -117,6 +126,7 @@ def _parser() -> argparse.ArgumentParser:
     predict.add_argument("--task", metavar="NAME", help="a task's name or label")
     predict.add_argument("--format", choices=("table", "csv", "json"), default="table")
     export.add_argument("--out", type=_path, metavar="FILE.onnx", required=True)
+    export.add_argument("--routed", action="store_true", help="let the router choose the task")
     export.add_argument("--overwrite", action="store_true", help="replace the file if it exists")
     return parser
 
@@ -129,7 +139,8 @@ def _speaks() -> bool:
 @contextlib.contextmanager
 def _plain_warnings() -> Iterator[None]:
     def show(message: Warning | str, *details: Any, **more: Any) -> None:
-        if _speaks():
+        # What libraries deprecate in each other is nothing that the user of a command can mend.
+        if _speaks() and not isinstance(message, DeprecationWarning | FutureWarning):
             print(f"crwn: warning: {message}", file=sys.stderr)
 
     with warnings.catch_warnings():

@@ -97,8 +97,8 @@ def export_onnx(
     write_new(Path(path), lambda: _convert(model, routed).SerializeToString(), overwrite=overwrite)
 
 
-def export_command(folder: Path, out: Path, overwrite: bool) -> None:
-    export_onnx(load(folder), out, overwrite=overwrite)
+def export_command(folder: Path, out: Path, routed: bool, overwrite: bool) -> None:
+    export_onnx(load(folder), out, routed=routed, overwrite=overwrite)
     print(f"Wrote {out}")
 
 

@@ -57,7 +57,7 @@ def exported(model, folder, **options):
 def test_the_command_writes_one_self_describing_file(tmp_path):
     model, out = make(), tmp_path / "new" / "model.onnx"
     crwn.save(model, tmp_path)
-    export_command(tmp_path, out, False)
+    export_command(tmp_path, out, False, False)
     assert list(out.parent.iterdir()) == [out]
     assert b"flynet.py" not in out.read_bytes()
     session = onnxruntime.InferenceSession(out)
@@ -73,7 +73,7 @@ def test_the_command_writes_one_self_describing_file(tmp_path):
 
     content = out.read_bytes()
     with pytest.raises(CRWNError, match="--overwrite"):
-        export_command(tmp_path, out, False)
+        export_command(tmp_path, out, False, False)
     assert out.read_bytes() == content
 
 

@@ -1,10 +1,11 @@
 """Batches from any Avalanche dataset: by slicing where that gives the same examples, else one by one."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
 from avalanche.benchmarks.scenarios.dataset_scenario import DatasetExperience
+from avalanche.benchmarks.utils.data_loader import ReplayDataLoader
 from avalanche.benchmarks.utils.flat_data import ConstantSequence, FlatData
 from avalanche.benchmarks.utils.utils import concat_datasets
 from torch import Tensor
@@ -22,6 +23,7 @@ def batches_of(
     seed: int | None = None,
     drop_last: bool = False,
     device: torch.device | str = "cpu",
+    lazy: bool = False,
     **loader_arguments: Any,
 ) -> Any:
     """A loader of ``[x, y, task_labels]``, shuffled if there is a ``seed``. Both ways give one order.
@@ -29,12 +31,36 @@ def batches_of(
     ``loader_arguments``, such as ``num_workers``, serve datasets that must be read example by example.
     """
     order = Order(len(dataset), batch_size, seed, drop_last)
-    extras = [name for name, values in dataset._data_attributes.items() if values.use_in_getitem]
-    plain = set(extras) <= {"targets_task_labels"} and dataset.collate_fn is default_collate
-    selection = _selection(dataset._flat_data, dataset._flat_data._transform_groups.current_group)
-    if plain and selection is not None:
-        return Batches(selection, _task_labels(dataset) if extras else 0, order, device)
-    return _OneByOne(dataset, order, loader_arguments)
+    if (selection := _sliceable(dataset)) is None:
+        return _OneByOne(dataset, order, loader_arguments)
+    return Batches(selection, _task_labels([dataset]), order, device, lazy)
+
+
+def sped_up(loader: Any, device: torch.device) -> Any:
+    """Avalanche's replay loader with its own choice of examples, but sliced, where that can be done."""
+    if type(loader) is not ReplayDataLoader or loader.loader_kwargs["collate_fn"] is not default_collate:
+        return loader
+    parts = [part for dataset in loader.datasets if (part := _sliceable(dataset))]
+    if len(parts) < len(loader.datasets):
+        return loader
+    return Batches(_joined(parts), _task_labels(loader.datasets), _OrderOf(loader), device)
+
+
+class _OrderOf(Order):
+    def __init__(self, loader: Any) -> None:
+        super().__init__(len(loader), 1)
+        self.loader = loader
+
+    def rows(self, device: torch.device) -> Iterable[Tensor]:
+        torch.empty((), dtype=torch.int64).random_()  # a DataLoader draws this before its sampler does
+        return (torch.tensor(rows, device=device) for rows in self.loader._get_loader().batch_sampler)
+
+
+def _sliceable(dataset: Any) -> Selection | None:
+    extras = {name for name, values in dataset._data_attributes.items() if values.use_in_getitem}
+    if extras - {"targets_task_labels"} or dataset.collate_fn is not default_collate:
+        return None
+    return _selection(dataset._flat_data, dataset._flat_data._transform_groups.current_group)
 
 
 def task_labels_in(experience: Any) -> list[int]:
@@ -71,11 +97,11 @@ class _OneByOne:
     """Not a ``DataLoader`` itself, or Lightning would put a padding sampler in the place of ours."""
 
     def __init__(self, dataset: Any, order: Order, arguments: dict[str, Any]) -> None:
-        self.sampler = order
+        self.batch_sampler = order
         self.loader = DataLoader(dataset, batch_sampler=order, collate_fn=dataset.collate_fn, **arguments)
 
     def __len__(self) -> int:
-        return len(self.sampler)
+        return len(self.batch_sampler)
 
     def __iter__(self) -> Iterator[list[Tensor]]:
         for batch in self.loader:
@@ -112,7 +138,9 @@ def _selection(node: Any, group: str) -> Selection | None:
     selection = parts[0] if len(parts) == 1 else _joined(parts)
     if node._indices is None:
         return selection
-    rows = _as_tensor(node._indices) % sum(map(len, node._datasets))
+    rows = _as_tensor(node._indices)
+    if (rows < 0).any():  # in a concatenation, Avalanche reads these in a way of its own
+        return None
     return Selection(selection.sources, rows if selection.rows is None else selection.rows[rows])
 
 
@@ -128,8 +156,12 @@ def _joined(parts: list[Selection]) -> Selection:
     return Selection(sources, torch.cat(rows))
 
 
-def _task_labels(dataset: Any) -> Tensor | int:
-    labels = _as_tensor(dataset.targets_task_labels.data)
+def _task_labels(datasets: Sequence[Any]) -> Tensor | int:
+    given = (
+        getattr(getattr(d, "targets_task_labels", None), "data", ConstantSequence(0, len(d)))
+        for d in datasets
+    )
+    labels = torch.cat([_as_tensor(values) for values in given])
     return int(labels[0]) if (labels == labels[0]).all() else labels
 
 

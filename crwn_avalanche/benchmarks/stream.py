@@ -87,14 +87,16 @@ def _classes(tasks: Sequence[TaskData]) -> list[int]:
 class _Stream(SequenceCLStream):
     def __init__(self, name: str, benchmark: Benchmark, tasks: Sequence[TaskData]) -> None:
         self.tasks = tasks
-        super().__init__(name, benchmark)
+        super().__init__(name, benchmark, set_stream_info=False)  # it would number stream[-1] as -1
 
     def _full_length(self) -> int:
         return len(self.tasks)
 
     def _make_experience(self, experience_idx: int) -> _Experience:
         position = range(len(self.tasks))[experience_idx]
-        return _Experience(self.benchmark, self.tasks[position], position)
+        experience = _Experience(self.benchmark, self.tasks[position], position)
+        experience.origin_stream = self
+        return experience
 
 
 def describe_data(model: ContinualModel, experience: Any, *, learning: bool = True) -> None:
@@ -108,3 +110,5 @@ def describe_data(model: ContinualModel, experience: Any, *, learning: bool = Tr
             model.metadata.setdefault(key, {}).update(value)
         else:
             model.metadata[key] = value
+    if learning:  # a task from another model had its own names for the classes
+        model.metadata.get("task_class_names", {}).pop(str(experience.task_label), None)

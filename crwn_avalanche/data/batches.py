@@ -1,7 +1,7 @@
 """Batches cut from tensors, in an order that depends on nothing but a seed and the epoch."""
 
 import dataclasses
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -28,13 +28,18 @@ class Order:
         self.size, self.batch_size, self.seed, self.drop_last = size, batch_size, seed, drop_last
         self.epoch = 0
 
+    @property
+    def sampler(self) -> "Order":
+        """Lightning tells the epoch to a loader's ``batch_sampler.sampler``."""
+        return self
+
     def set_epoch(self, epoch: int) -> None:
         self.epoch = epoch
 
     def __len__(self) -> int:
         return self.size // self.batch_size if self.drop_last else -(-self.size // self.batch_size)
 
-    def rows(self, device: torch.device) -> Sequence[Tensor]:
+    def rows(self, device: torch.device) -> Iterable[Tensor]:
         """The next epoch."""
         if self.seed is None:
             rows = torch.arange(self.size)
@@ -49,35 +54,52 @@ class Order:
 
 
 class Batch(list):
-    """``[x, y, task_labels]``, with what is known of its origin for as long as nobody changes it."""
+    """``[x, y, task_labels]``, with what is known of its origin for as long as nobody changes it.
+
+    Given None for ``x``, it fetches that from the origin when somebody first asks.
+    """
 
     def __init__(
-        self,
-        tensors: Sequence[Tensor],
-        label: int | None = None,
-        origin: tuple[TaskData, Tensor] | None = None,
+        self, tensors: Sequence[Any], label: int | None = None, origin: tuple[TaskData, Tensor] | None = None
     ) -> None:
         super().__init__(tensors)
         self._label, self._origin = label, origin
         self._made = [(tensor, _version(tensor)) for tensor in tensors]
 
+    def __getitem__(self, position: Any) -> Any:
+        if isinstance(position, slice) or position % len(self) == 0:
+            self._fetch()
+        return super().__getitem__(position)
+
+    def __iter__(self) -> Iterator[Any]:
+        self._fetch()
+        return super().__iter__()
+
+    def _fetch(self) -> None:
+        if super().__getitem__(0) is None and self._origin:
+            data, rows = self._origin
+            self[0] = x = data.inputs(rows).to(rows.device, non_blocking=True)
+            self._made[0] = x, _version(x)
+
     def _intact(self, position: int) -> bool:
         tensor, version = self._made[position]
-        return self[position] is tensor and _version(tensor) == version
+        return super().__getitem__(position) is tensor and _version(tensor) == version
 
     @property
     def origin(self) -> tuple[TaskData, Tensor] | None:
-        """The data and the rows that ``x`` was fetched from."""
+        """The data and the rows that ``x`` comes from."""
         return self._origin if self._intact(0) else None
 
     def part(self, rows: slice) -> "Batch":
         label, origin = task_labels_of(self), self.origin
-        origin = origin and (origin[0], origin[1][rows])
-        return Batch([tensor[rows] for tensor in self], label if isinstance(label, int) else None, origin)
+        tensors = [None if tensor is None else tensor[rows] for tensor in super().__iter__()]
+        return Batch(
+            tensors, label if isinstance(label, int) else None, origin and (origin[0], origin[1][rows])
+        )
 
 
-def _version(tensor: Tensor) -> int:
-    return 0 if tensor.is_inference() else tensor._version
+def _version(tensor: Tensor | None) -> int:
+    return 0 if tensor is None or tensor.is_inference() else tensor._version
 
 
 def task_labels_of(batch: Sequence[Any]) -> Any:
@@ -101,7 +123,11 @@ class Selection:
 
 
 class Batches:
-    """The fast loader: ``[x, y, task_labels]`` on ``device``, with no work done example by example."""
+    """The fast loader: ``[x, y, task_labels]`` on ``device``, with no work done example by example.
+
+    Args:
+        lazy: Leave ``x`` unfetched until it is asked for. A model whose features are kept never asks.
+    """
 
     def __init__(
         self,
@@ -109,12 +135,13 @@ class Batches:
         task_labels: Tensor | int,
         order: Order,
         device: torch.device | str = "cpu",
+        lazy: bool = False,
     ) -> None:
         self.selection, self.task_labels, self.device = selection, task_labels, torch.device(device)
-        self.sampler = order  # under this name Lightning tells it the epoch
+        self.batch_sampler, self.lazy = order, lazy
 
     def __len__(self) -> int:
-        return len(self.sampler)
+        return len(self.batch_sampler)
 
     def __iter__(self) -> Iterator[Batch]:
         selection, device = self.selection, self.device
@@ -122,13 +149,15 @@ class Batches:
         targets = selection.targets.to(device)
         label = self.task_labels if isinstance(self.task_labels, int) else None
         labels = torch.as_tensor(self.task_labels, device=device).expand(len(targets))
-        for rows in self.sampler.rows(device):
+        for rows in self.batch_sampler.rows(device):
             indices = rows if picked is None else picked[rows]
             if len(selection.sources) == 1:
-                x, origin = selection.sources[0].inputs(indices), (selection.sources[0], indices)
+                batch = Batch([None, targets[rows], labels[rows]], label, (selection.sources[0], indices))
             else:
-                x, origin = self._from_several(indices), None
-            yield Batch([x.to(device, non_blocking=True), targets[rows], labels[rows]], label, origin)
+                batch = Batch([self._from_several(indices), targets[rows], labels[rows]], label)
+            if not self.lazy:
+                batch._fetch()
+            yield batch
 
     def _from_several(self, indices: Tensor) -> Tensor:
         ordered, places = indices.sort()

@@ -1,6 +1,7 @@
 """A run's TensorBoard events."""
 
 import dataclasses
+import time
 from pathlib import Path
 from typing import Any
 
@@ -29,6 +30,9 @@ class Board:
             elif path.stat().st_size > sizes[path.name]:
                 with path.open("r+b") as events:
                     events.truncate(sizes[path.name])
+        # TensorBoard reads the files in the order of their names, which begin with the second.
+        if any(name.split(".")[3] == str(int(time.time())) for name in sizes):
+            time.sleep(1)
         self.writer = SummaryWriter(str(folder))
 
     def log_metrics(self, values: list[Any]) -> None:

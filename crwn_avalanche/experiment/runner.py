@@ -49,6 +49,7 @@ class Run:
         self.tasks = self.benchmark.n_experiences
         self.progress = _Progress(self.benchmark.data.fingerprint)
         self.board: Board | None = None
+        self.figures: report.GeometryPlugin | None = None
 
     def execute(
         self, folder: Path, *, resume: bool = False, overwrite: bool = False
@@ -107,7 +108,8 @@ class Run:
         self._cleanup.callback(self.board.close)
         self.strategy.evaluator.loggers.append(self.board)
         if self.config.report:
-            self.strategy.plugins.append(report.GeometryPlugin(self.board.writer))
+            self.figures = report.GeometryPlugin(self.board.writer)
+            self.strategy.plugins.append(self.figures)
         if self.config.data.get("sample"):
             plain_console().print(
                 "This is a sample of MNIST (6,000 training and 1,000 test digits), so accuracy is lower than "
@@ -131,9 +133,9 @@ class Run:
         bar = progress_bar(self.config.name, self.tasks, done) if self.board else contextlib.nullcontext()
         with bar as update:
             for learned in stops:
-                start = time.perf_counter()
+                start = self._training_clock()
                 self.strategy.train(self.benchmark.train_stream[learned - 1])
-                progress.train_seconds += time.perf_counter() - start
+                progress.train_seconds += self._training_clock() - start
                 self._evaluate()
                 progress.task_names = self.benchmark.task_names[:learned]
                 progress.event_sizes = self.board.sizes() if self.board else {}
@@ -144,6 +146,10 @@ class Run:
         if not stops and len(self.metrics.accuracy[done]) < self.tasks:
             self._evaluate()  # the run is ended earlier than it was meant to, so it lacks its final pass
         gather(self.strategy.fabric, None)
+
+    def _training_clock(self) -> float:
+        """Stands still while figures are drawn."""
+        return time.perf_counter() - (self.figures.seconds if self.figures else 0)
 
     def _evaluate(self) -> None:
         if tasks := self._to_evaluate(self.metrics.learned):

@@ -70,7 +70,9 @@ class StreamDataModule(LightningDataModule):
     def _loader(self, experience: Any, transforms: str, size: int, seed: int | None = None) -> Any:
         check_not_empty(experience)
         device = "cpu" if self.trainer is None else self.trainer.strategy.root_device
-        loader = batches_of(experience.dataset.with_transforms(transforms), size, seed=seed, device=device)
+        model = getattr(getattr(self.trainer, "lightning_module", None), "model", None)
+        options = {"seed": seed, "device": device, "lazy": getattr(model, "costly_encoding", False)}
+        loader = batches_of(experience.dataset.with_transforms(transforms), size, **options)
         if self.trainer is None or self.trainer.world_size == 1:
             return loader
         return _Shares(loader, self.trainer.global_rank, self.trainer.world_size)
@@ -99,15 +101,15 @@ class Share:
 class _Shares:
     def __init__(self, loader: Any, rank: int, ranks: int) -> None:
         self.loader, self.rank, self.ranks = loader, rank, ranks
-        self.sampler = loader.sampler
+        self.batch_sampler = loader.batch_sampler
 
     def __len__(self) -> int:
         return len(self.loader)
 
     def __iter__(self) -> Iterator[Share]:
         for batch in self.loader:
-            rows = share_of(len(batch[0]), self.rank, self.ranks)
-            weight = (rows.stop - rows.start) * self.ranks / len(batch[0])
+            rows = share_of(len(batch[1]), self.rank, self.ranks)
+            weight = (rows.stop - rows.start) * self.ranks / len(batch[1])
             yield Share(
                 (batch if isinstance(batch, Batch) else Batch(batch)).part(rows if weight else slice(1)),
                 weight,

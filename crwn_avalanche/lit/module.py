@@ -1,6 +1,7 @@
 """Any of the models as a Lightning module."""
 
 import dataclasses
+import warnings
 from typing import Any
 
 import torch
@@ -14,7 +15,7 @@ from crwn_avalanche.data.batches import Batch, task_labels_of
 from crwn_avalanche.errors import CRWNError, check_int
 from crwn_avalanche.lit.datamodule import Share, StreamDataModule
 from crwn_avalanche.models.base import ContinualModel, finish_training, start_training
-from crwn_avalanche.models.features import FeatureCache
+from crwn_avalanche.models.features import FeatureCache, cached_origin
 from crwn_avalanche.models.flynet import FlyNet
 from crwn_avalanche.models.guard import Guard
 from crwn_avalanche.recipes import Recipe, skip_gpu_probe
@@ -191,7 +192,8 @@ class CRWNModule(LightningModule):
         batch, weight = (
             (given.batch, given.weight) if isinstance(given, Share) else (with_task_labels(given), 1.0)
         )
-        self._guard.inputs(batch[0])
+        if cached_origin(self.model, batch) is None:
+            self._guard.inputs(batch[0])
         return batch, weight, self._guard.labels(batch[1], self.model.num_classes)
 
     def _accuracy_of(self, label: int) -> MulticlassAccuracy:
@@ -199,7 +201,6 @@ class CRWNModule(LightningModule):
         if label not in self._accuracy:
             metric = MulticlassAccuracy(self.model.num_classes, average="micro", validate_args=False)
             self._accuracy[label] = metric.to(self.device)
-            metric.update(*[torch.empty(0, dtype=torch.long, device=self.device)] * 2)  # a rank may see none
         return self._accuracy[label]
 
     def _log_scores(self, stage: str) -> None:
@@ -208,7 +209,11 @@ class CRWNModule(LightningModule):
         if self.trainer.world_size > 1:
             torch.distributed.all_gather_object(seen, seen[0])
         labels = sorted({label for some in seen for label in some})
-        scores = {f"{stage}/accuracy/task_{label:03}": self._accuracy_of(label).compute() for label in labels}
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "The ``compute`` method")  # a rank may have had no example
+            scores = {
+                f"{stage}/accuracy/task_{label:03}": self._accuracy_of(label).compute() for label in labels
+            }
         scores[f"{stage}/accuracy/mean"] = torch.stack(list(scores.values())).mean()
         loss, count = self.trainer.strategy.reduce(
             self._losses + torch.zeros(2, device=self.device), reduce_op="sum"

@@ -11,10 +11,16 @@ from torch import Tensor
 
 from crwn_avalanche.errors import memory_bytes
 from crwn_avalanche.models.base import ContinualModel
+from crwn_avalanche.models.guard import Guard
 
 _CHUNK = 128
 # Test sets come round again after every task, so small features are worth keeping for all of them.
 _KEPT_BYTES = 2**29
+
+
+def cached_origin(model: ContinualModel, batch: Sequence[Tensor]) -> tuple[Any, Tensor] | None:
+    """The batch's data and rows if its features come from the cache, which has checked those inputs."""
+    return getattr(batch, "origin", None) if model.costly_encoding else None
 
 
 class FeatureCache:
@@ -28,8 +34,8 @@ class FeatureCache:
 
     def encode(self, model: ContinualModel, batch: Sequence[Tensor]) -> Tensor:
         """``model.encode(batch[0])``, looked up if the batch says where it came from."""
-        origin = getattr(batch, "origin", None) if model.costly_encoding else None
-        if origin is None or batch[0].requires_grad:
+        origin = cached_origin(model, batch)
+        if origin is None:
             return model.encode(batch[0])
         data, rows = origin
         if data not in self._features:
@@ -52,13 +58,16 @@ class FeatureCache:
 @torch.no_grad()
 def _encode_all(model: ContinualModel, data: Any) -> Tensor:
     """In chunks that never vary, so that an image's features do not depend on the batch it is wanted in."""
-    features = torch.empty(0)
+    features, guard = torch.empty(0), Guard()
     for start in range(0, len(data), _CHUNK):
         rows = torch.arange(start, min(start + _CHUNK, len(data)), device=model.device)
-        chunk = model.encode(data.inputs(rows).to(model.device))
+        x = data.inputs(rows).to(model.device)
+        guard.inputs(x)
+        chunk = model.encode(x)
         if not start:
             features = _allocate(len(data), chunk)
         features[start : start + _CHUNK] = chunk
+    guard.settle()
     return features
 
 

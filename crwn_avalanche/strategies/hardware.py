@@ -54,8 +54,9 @@ def start_fabric(
 
 
 def stop_other_ranks(fabric: Fabric) -> None:
+    """They write nothing, and one that waits in a collective would not heed a gentler signal."""
     for process in getattr(fabric.strategy.launcher, "procs", []):
-        process.terminate()
+        process.kill()
 
 
 @contextlib.contextmanager

@@ -8,12 +8,12 @@ from typing import Any
 from lightning.fabric import Fabric
 from torch import Tensor
 
-from crwn_avalanche.benchmarks.loading import batches_of, check_not_empty, with_task_labels
+from crwn_avalanche.benchmarks.loading import batches_of, check_not_empty, sped_up, with_task_labels
 from crwn_avalanche.benchmarks.stream import describe_data
 from crwn_avalanche.data.batches import Batch, task_labels_of
 from crwn_avalanche.errors import CRWNError
 from crwn_avalanche.models.base import ContinualModel, finish_training, start_training
-from crwn_avalanche.models.features import FeatureCache
+from crwn_avalanche.models.features import FeatureCache, cached_origin
 from crwn_avalanche.models.guard import Guard
 from crwn_avalanche.recipes import Recipe, skip_gpu_probe
 from crwn_avalanche.strategies.data_parallel import average_gradients, shared_logits, with_logits
@@ -70,11 +70,13 @@ class ExperienceLoop(StepHooks):
 
     def _batches(self, size: int, kwargs: dict[str, Any], **order: Any) -> Any:
         arguments = {name: kwargs[name] for name in _LOADER_ARGUMENTS if kwargs.get(name)}
-        return batches_of(self.adapted_dataset, size, device=self.device, **order, **arguments)
+        options = {"device": self.device, "lazy": self.model.costly_encoding, **order, **arguments}
+        return batches_of(self.adapted_dataset, size, **options)
 
     def _unpack_minibatch(self) -> None:
         self.mbatch = self._on_device(self.mbatch)
-        self._guard.inputs(self.mbatch[0])
+        if cached_origin(self.model, self.mbatch) is None:
+            self._guard.inputs(self.mbatch[0])
         self.mbatch[1] = self._guard.labels(self.mbatch[1], self._label_limit())
 
     def _label_limit(self) -> int:
@@ -120,6 +122,7 @@ class ExperienceLoop(StepHooks):
             self._total_steps = self._epochs * len(self.dataloader)
 
     def _train_exp(self, experience: Any, eval_streams: Any = None, **kwargs: Any) -> None:
+        self.dataloader = sped_up(self.dataloader, self.device)
         self._plan_steps()  # again, since a plugin may have replaced the loader
         self._step, self._stop_training = 0, False
         super()._train_exp(experience, **kwargs)

@@ -1,0 +1,90 @@
+import pytest
+import torch
+from lightning.pytorch import Trainer
+from support import evaluator, learn, same_state
+from torch.utils.data import DataLoader, TensorDataset
+
+from crwn_avalanche import (
+    CRWN,
+    MLP,
+    BatchEnsembleNet,
+    CRWNError,
+    CRWNModule,
+    FlyNet,
+    MTLNet,
+    NeuroModNet,
+    PSPNet,
+    Recipe,
+    RotationMNIST,
+    StreamDataModule,
+    SupSupNet,
+    fit_stream,
+)
+
+QUIET = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False, "accelerator": "cpu"}
+QUIET["enable_model_summary"] = False
+MODELS = {
+    "flynet": lambda: FlyNet(expansion=1, seed=3),
+    "local": lambda: FlyNet(expansion=1, encoder="local"),
+    "neuromodnet": lambda: NeuroModNet(width=16),
+    "supsup": lambda: SupSupNet(width=16),
+    "psp": lambda: PSPNet(width=16, context="binary"),
+    "batch-ensemble": lambda: BatchEnsembleNet(width=16),
+    "mtl": lambda: MTLNet(width=16),
+}
+
+
+@pytest.fixture(scope="module")
+def benchmark(tiny_root):
+    return RotationMNIST(dataset_root=tiny_root, angles=[0, 45], validation_size=0.1)
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_it_learns_what_the_strategy_learns_and_traps_12_and_13(benchmark, name, tmp_path):
+    recipe = MODELS[name]().default_recipe.replace(steps=9)
+    strategy = CRWN(model=MODELS[name](), recipe=recipe, evaluator=evaluator())
+    expected = learn(strategy, benchmark)["accuracy_matrix"][-1]
+    module, data = CRWNModule(MODELS[name](), recipe=recipe), StreamDataModule(benchmark)
+    trainer = fit_stream(module, data, **QUIET)
+    assert same_state(module.model, strategy.model)
+    assert "val/accuracy/task_001" in trainer.callback_metrics
+
+    scores = trainer.test(module, data, verbose=False)[0]
+    assert [scores["test/accuracy/task_000"], scores["test/accuracy/task_001"]] == pytest.approx(expected)
+
+    trainer.save_checkpoint(tmp_path / "last.ckpt")
+    assert torch.load(tmp_path / "last.ckpt", weights_only=True)["crwn"]["format_version"] == 1
+    loaded = CRWNModule.load_from_checkpoint(tmp_path / "last.ckpt")
+    assert same_state(loaded.model, module.model)
+    assert (loaded.recipe, loaded.model.metadata["task_names"]) == (recipe, {"0": "0°", "1": "45°"})
+
+
+def test_trap_11_a_second_fit_is_refused(benchmark):
+    module, trainer = CRWNModule(MODELS["flynet"]()), Trainer(max_epochs=1, **QUIET)
+    trainer.fit(module, StreamDataModule(benchmark))
+    with pytest.raises(CRWNError, match="new Trainer"):
+        trainer.fit(module, StreamDataModule(benchmark, position=1))
+    assert module.model.task_labels == [0]
+
+
+def test_joint_training(benchmark):
+    module, data = (
+        CRWNModule(MLP(width=64), recipe=Recipe(lr=0.003, steps=15)),
+        StreamDataModule(benchmark, joint=True),
+    )
+    trainer = fit_stream(module, data, **QUIET)
+    assert trainer.global_step == 30
+    assert trainer.test(module, data, verbose=False)[0]["test/accuracy/mean"] > 0.5
+
+
+def test_a_loader_of_the_users():
+    x = torch.randn(32, 8, generator=torch.Generator().manual_seed(0))
+    loader = DataLoader(TensorDataset(x, x[:, :3].argmax(1), torch.tensor([4, 6] * 16)), batch_size=32)
+    module = CRWNModule(FlyNet(8, 3), recipe=Recipe(lr=0.05))
+    with pytest.raises(CRWNError, match="task_labels"):
+        Trainer(max_epochs=1, **QUIET).fit(module, loader)
+    module.task_labels = [4, 6]
+    trainer = Trainer(max_epochs=40, **QUIET)
+    trainer.fit(module, loader)
+    scores = trainer.test(module, loader, verbose=False)[0]
+    assert min(scores["test/accuracy/task_004"], scores["test/accuracy/task_006"]) > 0.8
