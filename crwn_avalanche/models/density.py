@@ -71,9 +71,9 @@ def fit_density(batches: Iterable[tuple[Tensor, Tensor]], components: int, rejec
 
 def _fit(moments: list[_Moments], components: int) -> TaskState:
     total, size = sum(part.count for part in moments), len(moments[0].sum)
-    centre = sum(part.sum for part in moments) / total
-    variance = sum(part.products.trace() for part in moments) / total - torch.dot(centre, centre)
-    variance = max(float(variance) / size, 1e-12)
+    centre = torch.stack([part.sum for part in moments]).sum(0) / total
+    squares = sum(float(part.products.trace()) for part in moments) / total
+    variance = max((squares - float(centre @ centre)) / size, 1e-12)
     rank = min(components, size - 1)
     means, axes, noises, constants = [], [], [], []
     for part in moments:

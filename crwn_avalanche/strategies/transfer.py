@@ -11,7 +11,7 @@ from crwn_avalanche.inference.transfer import blended_context, fit_blend, set_co
 from crwn_avalanche.seeding import derive_seed
 
 
-class BlendPlugin(SupervisedPlugin, supports_distributed=True):
+class BlendPlugin(SupervisedPlugin):
     """Starts each new task from the blend of known contexts that best fits a few of its examples.
 
     A task then depends on those before it, so several processes must share batches, not tasks.
