@@ -4,7 +4,49 @@ Names are imported on first use, so that ``crwn --help`` needs no torch and ``lo
 """
 
 from importlib import import_module
-from typing import Any
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from crwn_avalanche.benchmarks.mnist import AugmentMNIST as AugmentMNIST
+    from crwn_avalanche.benchmarks.mnist import RotationMNIST as RotationMNIST
+    from crwn_avalanche.benchmarks.mnist import SplitDigits as SplitDigits
+    from crwn_avalanche.benchmarks.own import DatasetTasks as DatasetTasks
+    from crwn_avalanche.benchmarks.own import FolderTasks as FolderTasks
+    from crwn_avalanche.benchmarks.own import NpzTasks as NpzTasks
+    from crwn_avalanche.benchmarks.own import TransformTasks as TransformTasks
+    from crwn_avalanche.errors import CRWNError as CRWNError
+    from crwn_avalanche.export import export_onnx as export_onnx
+    from crwn_avalanche.inference.predict import predict as predict
+    from crwn_avalanche.inference.transfer import add_blend as add_blend
+    from crwn_avalanche.inference.transfer import fit_blend as fit_blend
+    from crwn_avalanche.lit.datamodule import StreamDataModule as StreamDataModule
+    from crwn_avalanche.lit.module import CRWNModule as CRWNModule
+    from crwn_avalanche.lit.stream import fit_stream as fit_stream
+    from crwn_avalanche.models.base import ContinualModel as ContinualModel
+    from crwn_avalanche.models.batch_ensemble import BatchEnsembleNet as BatchEnsembleNet
+    from crwn_avalanche.models.closed_form import ClosedFormNet as ClosedFormNet
+    from crwn_avalanche.models.flynet import FlyNet as FlyNet
+    from crwn_avalanche.models.gsh import GSH as GSH
+    from crwn_avalanche.models.gsh import TGSH as TGSH
+    from crwn_avalanche.models.mtl import MLP as MLP
+    from crwn_avalanche.models.mtl import MTLNet as MTLNet
+    from crwn_avalanche.models.neuromodnet import NeuroModNet as NeuroModNet
+    from crwn_avalanche.models.psp import PSPNet as PSPNet
+    from crwn_avalanche.models.router import Router as Router
+    from crwn_avalanche.models.supsup import SupSupNet as SupSupNet
+    from crwn_avalanche.recipes import Recipe as Recipe
+    from crwn_avalanche.storage.model import load as load
+    from crwn_avalanche.storage.model import save as save
+    from crwn_avalanche.storage.task_file import load_task as load_task
+    from crwn_avalanche.storage.task_file import save_task as save_task
+    from crwn_avalanche.strategies.closed_form import ClosedForm as ClosedForm
+    from crwn_avalanche.strategies.methods import CRWN as CRWN
+    from crwn_avalanche.strategies.methods import MTL as MTL
+    from crwn_avalanche.strategies.methods import PSP as PSP
+    from crwn_avalanche.strategies.methods import BatchEnsemble as BatchEnsemble
+    from crwn_avalanche.strategies.methods import SupSup as SupSup
+    from crwn_avalanche.strategies.metrics import TaskMetrics as TaskMetrics
+    from crwn_avalanche.strategies.transfer import BlendPlugin as BlendPlugin
 
 __version__ = "0.1.0"
 

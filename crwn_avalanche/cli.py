@@ -2,6 +2,7 @@
 
 import argparse
 import contextlib
+import io
 import os
 import shlex
 import signal
@@ -26,6 +27,8 @@ _COMMON_KEYS = {
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="replace")  # a terminal without ° or ± must not end a run
     status = _reporting_errors(list(sys.argv[1:] if argv is None else argv))
     if status and "LOCAL_RANK" in os.environ:
         # An orderly exit would close the process group, which can wait for ever on ranks that are gone.

@@ -84,7 +84,7 @@ def export_onnx(
         routed: Put the model's router in the place of the ``task`` input.
     """
     if not all(importlib.util.find_spec(name) for name in ("onnx", "onnxscript")):
-        raise CRWNError("export needs ONNX: pip install 'crwn-avalanche[onnx]'")
+        raise CRWNError("export needs ONNX: pip install onnx onnxscript onnxruntime")
     if torch.__version__ < "2.7":
         raise CRWNError(f"export needs torch 2.7 or later, not {torch.__version__}")
     if model.needs_task_labels and not model.tasks:

@@ -52,7 +52,7 @@ def test_a_module_that_does_not_fit(backbone, message):
 
 def test_a_missing_timm_names_the_extra(monkeypatch):
     monkeypatch.setitem(sys.modules, "timm", None)
-    with pytest.raises(CRWNError, match=r"crwn-avalanche\[timm\]"):
+    with pytest.raises(CRWNError, match=r"pip install timm"):
         FlyNet(backbone=RESNET)
 
 

@@ -102,6 +102,6 @@ def test_what_cannot_be_exported(tmp_path, monkeypatch):
     with pytest.raises(CRWNError, match="needs a model with a router"):
         export_onnx(make(), tmp_path / "a.onnx", routed=True)
     monkeypatch.setitem(sys.modules, "onnxscript", None)
-    with pytest.raises(CRWNError, match=r"crwn-avalanche\[onnx\]"):
+    with pytest.raises(CRWNError, match=r"pip install onnx"):
         export_onnx(make(), tmp_path / "a.onnx")
     assert not list(tmp_path.iterdir())

@@ -1,6 +1,8 @@
 """The strategies inside Avalanche, and the traps that it sets."""
 
 import copy
+import subprocess
+import sys
 import warnings
 
 import pytest
@@ -210,13 +212,20 @@ def test_joint_training_mixes_all_tasks(benchmark):
     assert min(strategy.evaluator.metrics[0].result()["accuracy_matrix"][-1]) > 0.4
 
 
-def test_supsup_infers_the_task_of_a_batch(benchmark):
-    model = SupSupNet(width=64, extra_outputs=40)
-    strategy = SupSup(
-        model=model, recipe=Recipe(lr=0.001, steps=60), infer_task="batch", evaluator=evaluator()
-    )
-    assert learn(strategy, benchmark)["mean_accuracy"] > 0.6
-    assert [model.infer_task(task.inputs(torch.arange(64))) for task in benchmark.data.test] == [0, 1, 2]
+def test_supsup_evaluates_without_task_labels(tiny_root):
+    benchmark = RotationMNIST(dataset_root=tiny_root, angles=[0, 90])
+    model = SupSupNet(extra_outputs=190)
+    strategy = SupSup(model=model, train_steps=150, infer_task="batch", evaluator=evaluator())
+    strategy.train(benchmark.train_stream)
+    assert [model.infer_task(task.inputs(torch.arange(128))) for task in benchmark.data.test] == [0, 1]
+    mislabelled = RotationMNIST(dataset_root=tiny_root, angles=[90, 0])
+    strategy.eval(mislabelled.test_stream)
+    assert strategy.evaluator.metrics[0].result()["mean_accuracy"] > 0.6
+
+
+def test_trap_10_importing_is_quiet():
+    done = subprocess.run([sys.executable, "-c", "from crwn_avalanche import CRWN"], capture_output=True)
+    assert (done.returncode, done.stdout, done.stderr) == (0, b"", b"")
 
 
 def test_schedules(benchmark):

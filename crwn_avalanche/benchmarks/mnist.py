@@ -6,7 +6,7 @@ from pathlib import Path
 from crwn_avalanche.benchmarks.stream import Benchmark
 from crwn_avalanche.data.augment import AUGMENTATIONS
 from crwn_avalanche.data.mnist import augment_stream, rotation_stream, split_stream
-from crwn_avalanche.errors import CRWNError, check_int, check_number
+from crwn_avalanche.errors import CRWNError, check_int, check_memory, check_number
 
 
 def RotationMNIST(
@@ -37,7 +37,9 @@ def RotationMNIST(
         check_int("n_experiences", n_experiences)
     if angles is None:
         check_number("step", step)
-        angles = [step * t for t in range(n_experiences or max(round(360 / step), 1))]
+        count = n_experiences or max(360 / step, 1)
+        check_memory(f"the accuracy matrix of {count:,.0f} tasks", 8.0 * count * count)
+        angles = [step * t for t in range(round(count))]
     elif n_experiences is not None and n_experiences > len(angles):
         raise CRWNError(f"n_experiences is {n_experiences}, but only {len(angles)} angles were given")
     stream = rotation_stream(

@@ -36,7 +36,7 @@ _SUPPLIED = {
 def complete(config: Config) -> Config:
     """The config with its sections checked, and every default written out."""
     strategy = _section(config, "strategy", "CRWN")
-    default_model = getattr(_find("strategy", strategy["name"]), "default_model", None)
+    default_model: Any = getattr(_find("strategy", strategy["name"]), "default_model", None)
     shared = default_model is None or strategy.get("joint")
     model = _section(config, "model", "MLP" if shared else default_model.__name__)
     data = _section(config, "data", "RotationMNIST")
@@ -92,9 +92,13 @@ def build_strategy(config: Config, model: ContinualModel) -> Any:
         return cls(model=model, evaluator=evaluator, **ours, **arguments)
     ours.update(train_mb_size=None, train_epochs=None, eval_mb_size=arguments.pop("eval_mb_size"))
     optimizer = recipe.make_optimizer(model.parameters())
-    return adopt(cls, **ours)(
-        model=model, optimizer=optimizer, criterion=recipe.criterion, evaluator=evaluator, **arguments
-    )
+    parts = {"model": model, "optimizer": optimizer, "criterion": recipe.criterion, "evaluator": evaluator}
+    try:
+        return adopt(cls, **ours)(**parts, **arguments)
+    except CRWNError:
+        raise
+    except (TypeError, ValueError, AssertionError) as error:  # Avalanche checks arguments with `assert`
+        raise CRWNError(f"{cls.__name__} refused its arguments ({type(error).__name__}: {error})") from None
 
 
 def _named(section: str, values: dict[str, Any]) -> tuple[Any, dict[str, Any]]:

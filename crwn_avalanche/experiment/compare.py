@@ -118,7 +118,7 @@ def _in_own_process(config: Config, folder: Path, overwrite: bool) -> None:
         path.write_text(dump_yaml(dataclasses.asdict(config)), encoding="utf-8")
         start = f"import sys; sys.path += {sys.path!r}; from crwn_avalanche.cli import main; sys.exit(main())"
         Path(scratch, "crwn.py").write_text(start, encoding="utf-8")
-        command = [sys.executable, Path(scratch, "crwn.py"), "run", path, "--out", folder]
+        command = [sys.executable, str(Path(scratch, "crwn.py")), "run", str(path), f"--out={folder}"]
         with subprocess.Popen(
             [*command, "--overwrite" if overwrite else "--resume"], stderr=subprocess.PIPE
         ) as child:

@@ -42,12 +42,15 @@ class _Dumper(yaml.SafeDumper):
 
 for _cls in (_Loader, _Dumper):  # YAML 1.1 takes 1e-3 for text
     _cls.add_implicit_resolver("tag:yaml.org,2002:float", _EXPONENT, list("-+0123456789."))
+
+
+def _integer(loader: Any, node: Any) -> int:
+    return int(node.value) if node.value.isdigit() else loader.construct_yaml_int(node)
+
+
 # It also takes 010 for 8, and a name such as 2026-01-01 for a date.
-_Loader.add_constructor("tag:yaml.org,2002:timestamp", _Loader.construct_yaml_str)
-_Loader.add_constructor(
-    "tag:yaml.org,2002:int",
-    lambda loader, node: int(node.value) if node.value.isdigit() else loader.construct_yaml_int(node),
-)
+_Loader.add_constructor("tag:yaml.org,2002:int", _integer)
+_Loader.add_constructor("tag:yaml.org,2002:timestamp", lambda loader, node: node.value)
 
 
 def read_yaml(path: Path) -> dict[str, Any]:

@@ -71,7 +71,11 @@ class StreamDataModule(LightningDataModule):
         check_not_empty(experience)
         device = "cpu" if self.trainer is None else self.trainer.strategy.root_device
         model = getattr(getattr(self.trainer, "lightning_module", None), "model", None)
-        options = {"seed": seed, "device": device, "lazy": getattr(model, "costly_encoding", False)}
+        options: dict[str, Any] = {
+            "seed": seed,
+            "device": device,
+            "lazy": getattr(model, "costly_encoding", False),
+        }
         loader = batches_of(experience.dataset.with_transforms(transforms), size, **options)
         if self.trainer is None or self.trainer.world_size == 1:
             return loader

@@ -99,7 +99,7 @@ class CRWNModule(LightningModule):
         if self.device.type == "cpu":
             skip_gpu_probe(optimizer)
         total, first = (
-            int(self.trainer.estimated_stepping_batches),
+            int(min(self.trainer.estimated_stepping_batches, 2**62)),
             self.model.task_labels == self.task_labels,
         )
         schedule = torch.optim.lr_scheduler.LambdaLR(

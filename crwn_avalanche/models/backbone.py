@@ -85,7 +85,7 @@ def _timm_model(name: str, input_shape: Sequence[int]) -> tuple[nn.Module, Prepr
     try:
         import timm
     except ImportError:
-        raise CRWNError(f"the backbone {name!r} needs timm: pip install 'crwn-avalanche[timm]'") from None
+        raise CRWNError(f"the backbone {name!r} needs timm: pip install timm") from None
     if len(input_shape) != 3 or input_shape[0] not in (1, 3):
         raise CRWNError(f"a timm backbone takes grey or RGB images, not inputs of shape {tuple(input_shape)}")
     # timm's registry knows its own models' architectures, so rebuilding one needs no network.

@@ -41,7 +41,7 @@ class ContinualModel(TaskModule):
         model = super().__new__(cls)
         bound = inspect.signature(cls.__init__).bind_partial(model, *args, **kwargs)
         bound.apply_defaults()
-        arguments = {}
+        arguments: dict[str, Any] = {}
         for name, value in list(bound.arguments.items())[1:]:
             collects = bound.signature.parameters[name].kind is inspect.Parameter.VAR_KEYWORD
             arguments.update(value if collects else {name: value})

@@ -130,7 +130,7 @@ def _model_class(name: str) -> type[ContinualModel]:
     return matches[-1]
 
 
-def _subclasses(cls: type) -> Iterator[Any]:
+def _subclasses(cls: Any) -> Iterator[Any]:
     for subclass in cls.__subclasses__():
         yield subclass
         yield from _subclasses(subclass)

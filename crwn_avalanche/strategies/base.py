@@ -257,8 +257,8 @@ class ContinualStrategy(ExperienceLoop):
         """Work without the other ranks for a while, with these attributes replaced."""
         attributes["parallel"] = "single"
         before = {name: vars(self)[name] for name in attributes}
-        vars(self).update(attributes)
+        self.__dict__.update(attributes)
         try:
             yield
         finally:
-            vars(self).update(before)
+            self.__dict__.update(before)

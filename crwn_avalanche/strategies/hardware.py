@@ -61,11 +61,12 @@ def stop_other_ranks(fabric: Fabric) -> None:
 
 @contextlib.contextmanager
 def _lightning_quiet() -> Iterator[None]:
-    logging.disable(logging.INFO)
+    before = logging.root.manager.disable
+    logging.disable(max(before, logging.INFO))
     try:
         yield
     finally:
-        logging.disable(logging.NOTSET)
+        logging.disable(before)
 
 
 @contextlib.contextmanager

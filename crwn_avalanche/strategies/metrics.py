@@ -35,8 +35,12 @@ class TaskMetrics(PluginMetric[dict[str, Any]]):
         """Forgetting is a task's accuracy right after it was learned less its last, averaged over all
         tasks but the last. Forward transfer is its accuracy just before it was learned less that of the
         untrained model, averaged over all tasks but the first."""
+        width = max([self.learned, *(max(row) + 1 for row in self.accuracy.values())])
+        matrix = [[self._at(i + 1, j) for j in range(width)] for i in range(self.learned)]
+        return {**self._means(), "accuracy_matrix": matrix}
+
+    def _means(self) -> dict[str, float | None]:
         n = self.learned
-        width = max([n, *(max(row) + 1 for row in self.accuracy.values())])
         forgetting = _mean(self._gain(j, n, j + 1) for j in range(n - 1))
         return {
             "mean_accuracy": _mean(self._at(n, j) for j in range(n)),
@@ -44,7 +48,6 @@ class TaskMetrics(PluginMetric[dict[str, Any]]):
             "forgetting": forgetting,
             "backward_transfer": None if forgetting is None else 0.0 - forgetting,
             "forward_transfer": _mean(self._gain(j, 0, j) for j in range(1, n)),
-            "accuracy_matrix": [[self._at(i + 1, j) for j in range(width)] for i in range(n)],
         }
 
     def before_training_exp(self, strategy: Any) -> None:
@@ -90,7 +93,7 @@ class TaskMetrics(PluginMetric[dict[str, Any]]):
         losses, self._losses = self._losses, {}
         if not losses:
             return []
-        result = self.result()
+        result = self._means()
         loss = _mean(losses.get(task) for task in range(self.learned))
         return self._values(
             {"accuracy/mean": result["mean_accuracy"], "forgetting": result["forgetting"], "loss/eval": loss}

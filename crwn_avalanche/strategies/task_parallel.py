@@ -117,7 +117,8 @@ class TaskParallel:
         mine = None
         if fabric.global_rank < len(jobs):
             with contextlib.suppress(CRWNError):
-                mine = self._learn_aside(*jobs[fabric.global_rank], fabric.global_rank, kwargs)
+                job, eval_streams = jobs[fabric.global_rank]
+                mine = self._learn_aside(job, eval_streams, fabric.global_rank, kwargs)
         self._stream = experience.origin_stream
         self._ahead = dict(zip(keys, gather(fabric, mine), strict=False))
 

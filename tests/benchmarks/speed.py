@@ -1,0 +1,133 @@
+"""Training speed, side by side: the strategies, bare tensor loops, and the direct way in Avalanche.
+
+Usage: python tests/benchmarks/speed.py --data_root data [--accelerator cuda]
+"""
+
+import argparse
+import gzip
+import statistics
+import tempfile
+import time
+import warnings
+from pathlib import Path
+
+import torch
+import torch.nn.functional as F
+from avalanche.benchmarks.classic import RotatedMNIST
+from avalanche.evaluation.metrics import accuracy_metrics, forgetting_metrics
+from avalanche.training import Naive
+from avalanche.training.plugins import EvaluationPlugin
+
+import crwn_avalanche as ca
+from crwn_avalanche.data.idx import find_files
+from crwn_avalanche.models.base import start_training
+from crwn_avalanche.recipes import skip_gpu_probe
+
+BATCH = 128
+
+
+def evaluator():
+    accuracy = accuracy_metrics(epoch=True, experience=True, stream=True)
+    return EvaluationPlugin(accuracy, forgetting_metrics(experience=True, stream=True), loggers=[])
+
+
+def timed(action):
+    start = time.perf_counter()
+    result = action()
+    if torch.cuda.is_initialized():
+        torch.cuda.synchronize()
+    return time.perf_counter() - start, result
+
+
+def bare_loop(model, label, x, y, steps):
+    """Images that are already rotated and normalised, no checks, no metrics."""
+    optimizer = model.default_recipe.make_optimizer(start_training(model, [label]))
+    skip_gpu_probe(optimizer)
+    task = model.task(label)
+    for rows in torch.randint(len(y), (steps, BATCH), device=y.device):
+        optimizer.zero_grad()
+        F.cross_entropy(model.forward_task(x.index_select(0, rows), task), y[rows]).backward()
+        optimizer.step()
+
+
+class DenseFlyNet(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        model = ca.FlyNet()
+        model.add_task(0)
+        self.register_buffer("projection", model.projection())
+        self.register_buffer("readout", model.readout)
+        self.alpha, self.v = model.task(0).alpha, model.task(0).v
+
+    def forward(self, x):
+        return self.alpha * F.linear(self.v * F.linear(x.flatten(1), self.projection).relu(), self.readout)
+
+
+class StopAfter:
+    def __init__(self, steps):
+        self.steps = steps
+
+    def before_training_epoch(self, strategy, **kwargs):
+        self.start = time.perf_counter()  # its long set-up for an experience is left out, in its favour
+
+    def after_training_iteration(self, strategy, **kwargs):
+        if strategy.clock.train_exp_iterations + 1 == self.steps:
+            self.seconds = time.perf_counter() - self.start
+            strategy.stop_training()
+
+
+def direct_rate(experience, device, steps=40):
+    model, stop = DenseFlyNet(), StopAfter(steps)
+    optimizer = torch.optim.RMSprop(model.parameters(), lr=0.01)
+    options = {"train_mb_size": BATCH, "plugins": [stop], "evaluator": evaluator(), "device": device}
+    Naive(model=model, optimizer=optimizer, **options).train(experience)
+    return steps * BATCH / stop.seconds
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--data_root", type=Path, required=True)
+    parser.add_argument("--accelerator", default="cpu")
+    parser.add_argument("--steps", type=int, default=300)
+    parser.add_argument("--rounds", type=int, default=5)
+    args = parser.parse_args()
+    warnings.simplefilter("ignore")
+    torch.set_num_threads(1)
+
+    with tempfile.TemporaryDirectory() as unpacked:
+        raw = Path(unpacked, "MNIST", "raw")
+        raw.mkdir(parents=True)
+        for name, path in find_files(args.data_root).items():
+            (raw / name).write_bytes(gzip.decompress(path.read_bytes()) if path.suffix else path.read_bytes())
+        our_seconds, stream = timed(lambda: list(ca.RotationMNIST(dataset_root=unpacked).train_stream))
+        angles = list(range(-180, 180, 10))
+        their_seconds, theirs = timed(lambda: RotatedMNIST(36, rotations_list=angles, dataset_root=unpacked))
+    print(
+        f"36 tasks built in {our_seconds:.2f} s; Avalanche {their_seconds:.1f} s: 1/{their_seconds / our_seconds:.0f}"
+    )
+
+    data = stream[0].benchmark.data.train[4]
+    print(
+        "| method | images/s | bare loop, images/s | time against the bare loop |\n| --- | --- | --- | --- |"
+    )
+    for cls in (ca.CRWN, ca.SupSup, ca.PSP, ca.BatchEnsemble, ca.MTL):
+        strategy = cls(evaluator=evaluator(), train_steps=args.steps, accelerator=args.accelerator)
+        model = cls.default_model().to(strategy.device)
+        x, y = data.inputs(torch.arange(len(data))).flatten(1).to(model.device), data.targets.to(model.device)
+        ours, bare, direct = [], [], []
+        for task in range(args.rounds + 1):
+            ours.append(timed(lambda: strategy.train(stream[task]))[0])  # noqa: B023
+            bare.append(timed(lambda: bare_loop(model, task, x, y, args.steps))[0])  # noqa: B023
+            if cls is ca.CRWN:
+                direct.append(direct_rate(theirs.train_stream[task], strategy.device))
+        # The first round warms up.
+        rate, bare_rate = (args.steps * BATCH / statistics.median(seconds[1:]) for seconds in (ours, bare))
+        print(f"| {cls.__name__} | {rate:,.0f} | {bare_rate:,.0f} | {bare_rate / rate:.2f} |", flush=True)
+        if direct:
+            slow = statistics.median(direct[1:])
+            verdict = f"the direct way: {slow:,.0f} images/s; CRWN is {rate / slow:.1f} times as fast"
+    print(verdict)
+
+
+if __name__ == "__main__":
+    main()
