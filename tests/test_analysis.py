@@ -131,6 +131,14 @@ def test_reconstruction_is_the_pseudo_inverse_of_a_noisy_read_out_row():
         result.nearest_share()
 
 
+def test_directions_that_the_projection_barely_sees_are_not_blown_up(monkeypatch):
+    model = flynet()
+    faint = torch.randn(model.units, 20, generator=model.generator()) * torch.tensor([0.01] + [1] * 19)
+    monkeypatch.setattr(model, "projection", lambda: faint)
+    cut, whole = (np.abs(reconstruct(model, cutoff=cutoff).paper).max() for cutoff in (0.25, 1e-4))
+    assert whole > 10 * cut
+
+
 def test_denoising_multiplies_by_the_covariance():
     data = datasets(size=150)
     result = reconstruct(flynet(), data)

@@ -56,7 +56,7 @@ def test_the_plugin_draws_and_projects_and_changes_nothing(tiny_root, tmp_path):
     for model, plugins in zip(models, ([], [GeometryPlugin(tmp_path, every=2)]), strict=True):
         CRWN(model=model, recipe=RECIPE, plugins=plugins, evaluator=None).train(benchmark.train_stream)
     torch.testing.assert_close(models[0].state_dict(), models[1].state_dict(), rtol=0, atol=0)
-    assert image_steps(tmp_path) == {**{name: [2, 3] for name in FIGURES}, "reconstructions": [3]}
+    assert image_steps(tmp_path) == {name: [2, 3] for name in FIGURES}
     projected = tmp_path / "00003" / "contexts"
     np.testing.assert_allclose(np.loadtxt(projected / "tensors.tsv")[2], models[1].task_vector(2), rtol=1e-5)
     assert (projected / "metadata.tsv").read_text("utf-8").splitlines() == benchmark.task_names

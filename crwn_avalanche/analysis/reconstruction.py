@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from crwn_avalanche.analysis import views
 from crwn_avalanche.analysis.examples import Examples, by_task
-from crwn_avalanche.errors import CRWNError, NotApplicable, check_int, check_memory
+from crwn_avalanche.errors import CRWNError, NotApplicable, check_int, check_memory, check_number
 from crwn_avalanche.models.base import ContinualModel
 from crwn_avalanche.seeding import generator
 
@@ -63,6 +63,7 @@ def reconstruct(
     *,
     tasks: Sequence[int] | None = None,
     examples: int = 2000,
+    cutoff: float = 0.25,
     seed: int = 0,
 ) -> Reconstruction:
     """For class ``i``, draw ``s ~ N(R_i ⊙ c_t, σ = 1/D)`` and map it back with the pseudo-inverse of ``C``.
@@ -71,8 +72,11 @@ def reconstruct(
         data: As for ``task_similarity``. Only the denoised version and the class means need it.
         tasks: The labels of the tasks to use; by default all that are learned and in ``data``.
         examples: How many of each task estimate its covariance and class means.
+        cutoff: Singular values of ``C`` below this share of the largest count as zero. The paper's encoder
+            has none so small at its sizes; undoing the local encoder's blur in full would leave only noise.
     """
     check_int("examples", examples, 2)
+    check_number("cutoff", cutoff, below=1)
     model = views.continual(model)
     require_projection(model)
     sources = None if data is None else by_task(data, model)
@@ -81,7 +85,7 @@ def reconstruct(
     labels = views.chosen_tasks(model, tasks, sources)
     check_memory("the pseudo-inverse of the projection", 4 * 8 * model.in_features**2)
     projection = model.projection().float().cpu()  # type: ignore[operator]
-    inverse = _inverse_gram(projection)
+    inverse = _inverse_gram(projection, cutoff)
     paper, from_data = [], []
     for label in labels:
         weights = views.class_weights(model, label).float().cpu()
@@ -107,14 +111,14 @@ def require_projection(model: ContinualModel) -> None:
     views.require(model, "class_weights", "linear read-out to map back")
 
 
-def _inverse_gram(projection: Tensor) -> Tensor:
+def _inverse_gram(projection: Tensor, cutoff: float) -> Tensor:
     """``(CᵀC)⁺``. ``C⁺ = (CᵀC)⁺ Cᵀ``, which is far cheaper than decomposing the tall ``C``."""
     gram = torch.zeros(projection.shape[1], projection.shape[1], dtype=torch.float64)
     for block in projection.split(1024):
         rows = block.double()
         gram.addmm_(rows.T, rows)
     # C is blind to some directions (an even brightness, pixels that no unit reads), and those stay zero.
-    return torch.linalg.pinv(gram, rtol=1e-9, hermitian=True)
+    return torch.linalg.pinv(gram, rtol=cutoff**2, hermitian=True)
 
 
 def _against_data(images: Tensor, source: Examples, count: int, seed: int) -> tuple[Tensor, ...]:

@@ -51,13 +51,17 @@ def task_of(model: ContinualModel, label: int) -> Any:
     return model.task(label) if model.needs_task_labels else None
 
 
-def _has_context(model: Any) -> bool:
-    """Whether the model is one wide layer that a context scales before a fixed read-out."""
-    return model.needs_task_labels and hasattr(model, "hidden") and hasattr(model, "readout")
+def _is_one_layer(model: Any) -> bool:
+    """Whether the model is one wide layer and a read-out, with or without a context in between."""
+    return hasattr(model, "hidden") and hasattr(model, "readout")
+
+
+def _context(model: ContinualModel, label: int) -> Tensor | int:
+    return model.task_vector(label) if model.needs_task_labels else 1
 
 
 def require(model: ContinualModel, method: str, what: str) -> None:
-    if not (hasattr(model, method) or _has_context(model)):
+    if not (hasattr(model, method) or _is_one_layer(model)):
         raise NotApplicable(f"{type(model).__name__} has no {what}")
 
 
@@ -70,11 +74,11 @@ def represent(model: Any, features: Tensor, labels: list[int], sizes: list[int])
         parts = zip(features.split(sizes), labels, strict=True)
         return torch.cat([model.represent(part, task_of(model, label)) for part, label in parts])
     parts = zip(model.hidden(features).contiguous().split(sizes), labels, strict=True)
-    return torch.cat([part * model.task_vector(label) for part, label in parts])
+    return torch.cat([part * _context(model, label) for part, label in parts])
 
 
 def class_weights(model: Any, label: int) -> Tensor:
     """The weight of each unit in each logit, ``(classes, units)``: ``R ⊙ c_t``, or the model's own."""
     if hasattr(model, "class_weights"):
         return model.class_weights(task_of(model, label))
-    return model.readout * model.task_vector(label)
+    return model.readout * _context(model, label)

@@ -56,12 +56,13 @@ class Board:
         data: Any = [kept for kept in self._experiences.values() if kept is not None] or None
         if isinstance(stream, TaskStream):  # it also has the tasks from before a resumed run
             data = training_data(stream.first(max(self._experiences) + 1))
+        whole = self.every is not None or total in (None, step)
         with ExitStack() as cleanup, using_threads(1):
             writer = fallback if self.writer is None else self.writer
             if isinstance(writer, str | Path):  # opened only now, so that other ranks write no event file
                 writer = cleanup.enter_context(SummaryWriter(str(Path(writer).expanduser())))
             with self._or_say_why(writer, "model", step):
-                self._draw(writer, views.continual(model), data, step, total in (None, step))
+                self._draw(writer, views.continual(model), data, step, whole)
             writer.flush()
 
     def _due(self, step: int, total: int | None) -> bool:
@@ -70,13 +71,14 @@ class Board:
             return step == total or step % every == 0
         return step <= _DRAWINGS or step.bit_count() == 1
 
-    def _draw(self, writer: Any, model: ContinualModel, data: Any, step: int, last: bool) -> None:
+    def _draw(self, writer: Any, model: ContinualModel, data: Any, step: int, whole: bool) -> None:
+        """Unless ``whole``, leave out what needs data, which costs most."""
         with self._or_say_why(writer, "contexts", step):
             self._contexts(writer, model, step)
-        labels = views.chosen_tasks(model, None, by_task(data, model) if data else model.task_labels)
-        if data:
-            self._similarities(writer, model, labels, data, step)
-        if last:  # these cost most
+        if whole:
+            labels = views.chosen_tasks(model, None, by_task(data, model) if data else model.task_labels)
+            if data:
+                self._similarities(writer, model, labels, data, step)
             with self._or_say_why(writer, "reconstructions", step):
                 _reconstructions(writer, model, labels, data, step)
 
@@ -140,3 +142,4 @@ def _reconstructions(writer: Any, model: ContinualModel, labels: list[int], data
 
 def _send(writer: Any, name: str, figure: Figure, step: int) -> None:
     writer.add_image(f"geometry/{name}", style.to_pixels(figure), step)
+    figure.clear()

@@ -19,7 +19,8 @@ class GeometryCallback(Callback):
     Args:
         writer: A ``SummaryWriter``, which is left open, or a folder for event files. By default the
             ``Trainer``'s ``TensorBoardLogger``.
-        every: Draw after every so many experiences, and after the last. By default four times a stream.
+        every: Draw everything after every so many experiences, and after the last. By default the contexts
+            are drawn four times a stream, and the figures that need data at its end.
     """
 
     def __init__(self, writer: SummaryWriter | str | Path | None = None, *, every: int | None = None) -> None:

@@ -28,7 +28,7 @@ def spread(items: Sequence[int], count: int) -> list[int]:
 def examples_per_task(model: ContinualModel, tasks: int, total: int) -> int:
     """A share of ``total``, or of less for a model whose features are dear."""
     if model.costly_encoding:
-        total = min(total, 720)
+        total = min(total, 720 if model.backbone is None else 216)
     return min(total // tasks, 500)
 
 

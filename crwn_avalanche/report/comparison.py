@@ -2,6 +2,7 @@
 
 import contextlib
 import re
+from collections.abc import Callable
 from pathlib import Path
 
 import numpy as np
@@ -37,7 +38,7 @@ def comparison_page(folder: Path) -> Page:
         return page
     structure = Section(
         "Task vectors",
-        "Whose task vectors carry structure? Each matrix holds the cosines between one method's.",
+        "Whose task vectors carry structure? One matrix of cosines for each method.",
     )
     page.sections = [_accuracy(finished, Gallery(folder)), structure]
     for number, row in enumerate(finished, 1):
@@ -49,9 +50,9 @@ def comparison_page(folder: Path) -> Page:
         page.parts.append(run_page(run, gallery, alone=False))
         with structure.unless_inapplicable(row.name):
             matrix = analysis.context_matrix(run.model())
-            figure = geometry.context_matrix_figure(matrix, row.name)
+            figure = geometry.context_matrix_figure(matrix, row.name, stretch=True)
             numbers = matrix_rows("task", matrix.names, matrix.cosines)
-            guide = "The redder a cell, the more alike two tasks; a white field means no visible relation."
+            guide = "The redder a cell, the more alike two tasks; mind the scale, which ends at the strongest pair."
             structure.cards.append(
                 gallery.card("task_vectors", figure, numbers, guide, _stable(matrix, others))
             )
@@ -68,15 +69,21 @@ def _accuracy(rows: list[Row], gallery: Gallery) -> Section:
     ]
     if points:
         section.cards.append(cost_card(points, gallery))
-    curves = {}
-    for row in rows:
-        seeds = [mean_so_far(np.array(run["accuracy_matrix"], dtype=float)) for run in row.runs]
-        curves[row.name] = np.mean([seed[: min(map(len, seeds))] for seed in seeds], 0)
+    matrices = {row.name: [np.array(run["accuracy_matrix"], dtype=float) for run in row.runs] for row in rows}
+
+    def add(name: str, title: str, curve: Callable[[np.ndarray], np.ndarray], guide: str) -> None:
+        curves = {}
+        for method, seeds in matrices.items():
+            curves[method] = np.mean([curve(seed)[: min(map(len, seeds))] for seed in seeds], 0)
+        section.cards.append(curves_card(name, curves, title, guide, gallery))
+
+    guide = "If the early tasks lie low, the method has forgotten them."
+    add("final_accuracy", "Each task at the end", lambda matrix: matrix[-1], guide)
     guide = (
-        "The mean over all tasks learned so far: a line that sinks is a method that forgets. A run that "
-        "tested old tasks only at its end has no line in between."
+        "A line sinks when old tasks are forgotten, or new ones are learned less well. A run that tested "
+        "old tasks only at its end has no line in between."
     )
-    section.cards.append(curves_card("accuracy_curves", curves, "Accuracy as tasks arrive", guide, gallery))
+    add("accuracy_curves", "Mean of the tasks so far", mean_so_far, guide)
     return section
 
 

@@ -99,9 +99,10 @@ def _phylogeny(section: Section, tree: analysis.Phylogeny, gallery: Gallery) -> 
         ),
         gallery.card(
             "contexts_sorted",
-            geometry.context_matrix_figure(ordered, "Cosines in the tree's order"),
+            geometry.context_matrix_figure(ordered, "Cosines in the tree's order", stretch=True),
             matrix_rows("task", ordered.names, ordered.cosines),
-            "The same cosines with relatives side by side, so that a family is a block on the diagonal.",
+            "The same cosines with relatives side by side, so that a family is a block on the diagonal. "
+            "The colours are stretched to the strongest pair.",
         ),
     ]
 
@@ -140,7 +141,7 @@ def _similarity(section: Section, run: Run, gallery: Gallery) -> None:
             more = f" With task labels shuffled: {control.separation:.1%}."
         guide = (
             "Blue to the right of orange means that representations cluster by task, whatever their class. "
-            "Random contexts do that too, so it is no measure of how much was learned."
+            "Related tasks lower it and random contexts raise it, so it does not measure what was learned."
         )
         add("task", result, guide, more)
     with section.unless_inapplicable("No separation by class"):

@@ -59,7 +59,9 @@ def draw_matrix(
 
 def curves_figure(curves: Mapping[str, Sequence[float | None]], title: str, unit: str) -> Figure:
     """Named series over the number of tasks learned. None leaves a gap."""
-    figure, axes = style.new_axes(4 + 0.2 * math.ceil(len(curves) / 2), title, "tasks learned", unit)
+    figure, axes = style.new_axes(
+        4 + 0.2 * math.ceil(len(curves) / 2), title, "task, in the order of learning", unit
+    )
     lines = []
     for number, values in enumerate(curves.values()):
         y = np.array(values, dtype=float)
@@ -99,7 +101,8 @@ def cost_figure(points: Sequence[tuple[str, float, float, float | None]]) -> Fig
     if any(point[3] is not None for point in points):
         handles.append(Line2D([], [], linestyle="", marker="o", markersize=9, mfc="none", color=style.GREY))
         names.append("hollow: published")
-    axes.set_xticks(list(ticks), list(ticks.values()))
+    shown = sorted(ticks)[:: math.ceil(len(ticks) / 7)]
+    axes.set_xticks(shown, [ticks[power] for power in shown])
     axes.set_xlim(min(ticks) - 0.2, max(ticks) + 0.2)
     axes.grid(color=style.FAINT)
     _percent_limits(axes)

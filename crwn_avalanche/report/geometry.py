@@ -35,10 +35,20 @@ def similarity_figure(similarity: Similarity, by: str = "task") -> Figure:
     return figure
 
 
-def context_matrix_figure(matrix: ContextMatrix, title: str = "Cosine between task vectors") -> Figure:
-    """Red is alike, white unrelated and blue opposite, on the same scale in every figure."""
+def context_matrix_figure(
+    matrix: ContextMatrix, title: str = "Cosine between task vectors", *, stretch: bool = False
+) -> Figure:
+    """Red is alike, white unrelated and blue opposite.
+
+    The colours run from -1 to 1. With ``stretch`` they end at the strongest pair and leave out the diagonal,
+    which shows a faint pattern too.
+    """
     figure, axes = style.new_axes(4.6, title)
-    draw_matrix(axes, matrix.cosines, matrix.names, matrix.names, "RdBu_r", -1, 1, 2)
+    cosines, limit = matrix.cosines, 1.0
+    if stretch and len(cosines) > 1:
+        cosines = np.where(np.eye(len(cosines), dtype=bool), np.nan, cosines)
+        limit = max(np.abs(matrix.pairs).max(), 0.05)
+    draw_matrix(axes, cosines, matrix.names, matrix.names, "RdBu_r", -limit, limit, 2)
     return figure
 
 

@@ -19,7 +19,8 @@ class GeometryPlugin(SupervisedPlugin, supports_distributed=True):
     Args:
         writer: A ``SummaryWriter`` (a ``TensorboardLogger`` has one as ``.writer``), which is left open,
             or a folder for event files.
-        every: Draw after every so many experiences, and after the last. By default four times a stream.
+        every: Draw everything after every so many experiences, and after the last. By default the contexts
+            are drawn four times a stream, and the figures that need data at its end.
 
     Attributes:
         seconds: The time spent drawing so far, for those who time the training around it.

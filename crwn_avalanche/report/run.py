@@ -76,7 +76,7 @@ def curves_card(
     figure = figures.curves_figure(shown, title, "accuracy (%)" if percent else "loss")
     steps = range(max(map(len, curves.values())))
     rows = ([step + 1, *(v[step] if step < len(v) else None for v in curves.values())] for step in steps)
-    return gallery.card(name, figure, [["tasks learned", *curves], *rows], guide)
+    return gallery.card(name, figure, [["task number", *curves], *rows], guide)
 
 
 def _matrix(run: Run, gallery: Gallery) -> Card:

@@ -116,14 +116,17 @@ def label_points(figure: Figure, axes: Axes, points: np.ndarray, names: Sequence
             text.set(**literal())
             size = text.get_window_extent().size + 3
             for anchor, box, far in _places(pixels[row], pixels[row] - pixels.mean(0), size):
+                leader = Bbox([np.minimum(pixels[row], anchor), np.maximum(pixels[row], anchor)])
                 if frame.count_contains(box.corners()) < 4 or box.count_overlaps(taken):
+                    continue
+                if far and leader.padded(0.5).count_overlaps(taken[len(pixels) :]):
                     continue
                 taken.append(box)
                 text.set_position(tuple(to_data(box.corners().mean(0))))
                 if far:
                     line = np.array([points[row], to_data(anchor)]).T
                     axes.add_artist(Line2D(*line, color=GREY, linewidth=0.6, zorder=0.9))
-                    taken.append(Bbox([np.minimum(pixels[row], anchor), np.maximum(pixels[row], anchor)]))
+                    taken.append(leader.padded(0.5))
                 break
             else:
                 text.remove()
@@ -133,7 +136,7 @@ def _places(point: np.ndarray, outward: np.ndarray, size: np.ndarray) -> Iterato
     """Boxes of this size round a point, in pixels: where each touches, and whether it needs a line."""
     sides = [np.array([x, y]) for x in (1, 0, -1) for y in (1, 0, -1) if x or y]
     sides.sort(key=lambda side: -(outward @ side) / math.hypot(*side))
-    for distance, choices in (7, sides[:3]), (20, sides[:3]), (7, sides[3:]), (20, sides), (36, sides):
+    for distance, choices in (7, sides[:3]), (7, sides[:2:-1]), (20, sides), (36, sides):
         for side in choices:
             anchor = point + distance * side / math.hypot(*side)
             yield anchor, Bbox.from_bounds(*(anchor + (side - 1) * size / 2), *size), distance > 7
