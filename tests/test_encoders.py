@@ -39,7 +39,7 @@ def plain_hidden(name, encoder, x):
 @pytest.mark.parametrize("kernel", ["sparse", "dense"])
 @pytest.mark.parametrize("name", ["paper", "local", "gaussian"])
 def test_values_and_gradients_equal_the_formula(name, kernel):
-    model = with_task(name, units=4100)  # like the batch, a little more than one tile
+    model = with_task(name, units=8200)  # like the batch, a little more than one tile
     model.encoder.kernel = kernel
     x, task = noise(131, *SHAPE).requires_grad_(), model.task(0)
     hidden = plain_hidden(name, model.encoder, x)

@@ -97,6 +97,17 @@ def test_trap_1_slicing_gives_the_examples_of_the_slow_loader(benchmark, monkeyp
     assert learn(crwn(), benchmark)["mean_accuracy"] > 0.3
 
 
+def test_batches_that_are_fetched_together_stay_apart(benchmark):
+    dataset = benchmark.train_stream[1].dataset
+    one_at_a_time = batches_of(dataset, 7, seed=1, lazy=True)
+    for batch, expected in zip(batches_of(dataset, 7, seed=1), one_at_a_time, strict=True):
+        assert all(map(torch.equal, batch, expected))
+        assert torch.equal(batch.origin[1], expected.origin[1])
+        for tensor in batch:  # as a plugin might
+            tensor.fill_(9)
+        assert batch.origin is None
+
+
 def test_replay_is_sliced_too_and_learns_the_same(benchmark, monkeypatch):
     def run():
         strategy = PSP(model=MLP(width=8), plugins=[ReplayPlugin(30)], train_steps=7, evaluator=evaluator())

@@ -47,6 +47,8 @@ def sped_up(loader: Any, device: torch.device) -> Any:
 
 
 class _OrderOf(Order):
+    predictable = False
+
     def __init__(self, loader: Any) -> None:
         super().__init__(len(loader), 1)
         self.loader = loader

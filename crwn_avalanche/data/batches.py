@@ -1,6 +1,7 @@
 """Batches cut from tensors, in an order that depends on nothing but a seed and the epoch."""
 
 import dataclasses
+import itertools
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
@@ -9,6 +10,10 @@ from torch import Tensor
 
 from crwn_avalanche.data.tasks import TaskData
 from crwn_avalanche.seeding import derive_seed, generator
+
+# Small batches are fetched several at once: for them, the calls cost more than the arithmetic.
+_AHEAD_BATCHES = 8
+_AHEAD_BYTES = 2**21
 
 
 def order_seed(seed: int, labels: Sequence[int], visit: int) -> int:
@@ -23,6 +28,8 @@ def share_of(size: int, rank: int, ranks: int) -> slice:
 
 class Order:
     """The rows of each batch. With a ``seed``, every epoch is shuffled anew."""
+
+    predictable = True  # whether rows may be asked for early, since they draw on no shared generator
 
     def __init__(self, size: int, batch_size: int, seed: int | None = None, drop_last: bool = False) -> None:
         self.size, self.batch_size, self.seed, self.drop_last = size, batch_size, seed, drop_last
@@ -149,15 +156,20 @@ class Batches:
         targets = selection.targets.to(device)
         label = self.task_labels if isinstance(self.task_labels, int) else None
         labels = torch.as_tensor(self.task_labels, device=device).expand(len(targets))
-        for rows in self.batch_sampler.rows(device):
+        source, *others = selection.sources
+        order, ahead = iter(self.batch_sampler.rows(device)), 1
+        while group := list(itertools.islice(order, ahead)):
+            rows, sizes = torch.cat(group), [len(part) for part in group]
             indices = rows if picked is None else picked[rows]
-            if len(selection.sources) == 1:
-                batch = Batch([None, targets[rows], labels[rows]], label, (selection.sources[0], indices))
-            else:
-                batch = Batch([self._from_several(indices), targets[rows], labels[rows]], label)
-            if not self.lazy:
-                batch._fetch()
-            yield batch
+            inputs: Sequence[Tensor | None] = [None]
+            if others or not self.lazy:
+                x = self._from_several(indices) if others else source.inputs(indices)
+                inputs = x.to(device, non_blocking=True).split(sizes)
+                if self.batch_sampler.predictable:
+                    ahead = max(1, min(_AHEAD_BATCHES, len(group) * _AHEAD_BYTES // max(x.nbytes, 1)))
+            columns = (tensor.split(sizes) for tensor in (targets[rows], labels[rows], indices))
+            for *tensors, own in zip(inputs, *columns, strict=True):
+                yield Batch(tensors, label, None if others else (source, own))
 
     def _from_several(self, indices: Tensor) -> Tensor:
         ordered, places = indices.sort()

@@ -13,7 +13,9 @@ def write_new(path: Path, content: Callable[[], bytes], *, overwrite: bool) -> N
     if path.is_dir():
         raise CRWNError(f"{path} is a folder: name a file to write")
     if path.exists() and not overwrite:
-        raise CRWNError(f"{path} exists. Choose another name, or pass --overwrite (in Python, overwrite=True).")
+        raise CRWNError(
+            f"{path} exists. Choose another name, or pass --overwrite (in Python, overwrite=True)."
+        )
     made = content()
     try:
         path.parent.mkdir(parents=True, exist_ok=True)

@@ -1,6 +1,8 @@
 """Training speed, side by side: the strategies, bare tensor loops, and the direct way in Avalanche.
 
 Usage: python tests/benchmarks/speed.py --data_root data [--accelerator cuda]
+
+The contenders take turns, and the median of the rounds' ratios counts, so that a busy moment falls on both alike.
 """
 
 import argparse
@@ -31,12 +33,16 @@ def evaluator():
     return EvaluationPlugin(accuracy, forgetting_metrics(experience=True, stream=True), loggers=[])
 
 
-def timed(action):
+def timed(action, *arguments):
     start = time.perf_counter()
-    result = action()
+    result = action(*arguments)
     if torch.cuda.is_initialized():
         torch.cuda.synchronize()
     return time.perf_counter() - start, result
+
+
+def medians(rows):
+    return map(statistics.median, zip(*rows, strict=True))
 
 
 def bare_loop(model, label, x, y, steps):
@@ -88,8 +94,8 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--data_root", type=Path, required=True)
     parser.add_argument("--accelerator", default="cpu")
-    parser.add_argument("--steps", type=int, default=300)
-    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--steps", type=int, default=200)
+    parser.add_argument("--rounds", type=int, default=15)
     args = parser.parse_args()
     warnings.simplefilter("ignore")
     torch.set_num_threads(1)
@@ -106,7 +112,7 @@ def main():
         f"36 tasks built in {our_seconds:.2f} s; Avalanche {their_seconds:.1f} s: 1/{their_seconds / our_seconds:.0f}"
     )
 
-    data = stream[0].benchmark.data.train[4]
+    data, images, direct = stream[0].benchmark.data.train[4], args.steps * BATCH, []
     print(
         "| method | images/s | bare loop, images/s | time against the bare loop |\n| --- | --- | --- | --- |"
     )
@@ -114,19 +120,17 @@ def main():
         strategy = cls(evaluator=evaluator(), train_steps=args.steps, accelerator=args.accelerator)
         model = cls.default_model().to(strategy.device)
         x, y = data.inputs(torch.arange(len(data))).flatten(1).to(model.device), data.targets.to(model.device)
-        ours, bare, direct = [], [], []
+        rounds = []
         for task in range(args.rounds + 1):
-            ours.append(timed(lambda: strategy.train(stream[task]))[0])  # noqa: B023
-            bare.append(timed(lambda: bare_loop(model, task, x, y, args.steps))[0])  # noqa: B023
-            if cls is ca.CRWN:
-                direct.append(direct_rate(theirs.train_stream[task], strategy.device))
-        # The first round warms up.
-        rate, bare_rate = (args.steps * BATCH / statistics.median(seconds[1:]) for seconds in (ours, bare))
-        print(f"| {cls.__name__} | {rate:,.0f} | {bare_rate:,.0f} | {bare_rate / rate:.2f} |", flush=True)
-        if direct:
-            slow = statistics.median(direct[1:])
-            verdict = f"the direct way: {slow:,.0f} images/s; CRWN is {rate / slow:.1f} times as fast"
-    print(verdict)
+            seconds = timed(strategy.train, stream[task])[0]
+            bare_seconds = timed(bare_loop, model, task, x, y, args.steps)[0]
+            rounds.append((images / seconds, images / bare_seconds, seconds / bare_seconds))
+            if cls is ca.CRWN and task % 3 == 1:
+                slow = direct_rate(theirs.train_stream[task], strategy.device)
+                direct.append((slow, images / seconds / slow))
+        rate, bare_rate, ratio = medians(rounds[1:])  # the first round warms up
+        print(f"| {cls.__name__} | {rate:,.0f} | {bare_rate:,.0f} | {ratio:.2f} |", flush=True)
+    print("the direct way: {:,.0f} images/s; CRWN is {:.1f} times as fast".format(*medians(direct)))
 
 
 if __name__ == "__main__":

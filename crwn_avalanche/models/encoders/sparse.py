@@ -10,9 +10,10 @@ from torch import Tensor
 from crwn_avalanche.errors import CRWNError, check_memory
 from crwn_avalanche.models.encoders.base import Encoder, exporting
 
-# A tile of this many inputs by this many units is read out while it is still in the CPU's cache.
+# A tile of this many inputs by this many units is read out while it is still in the CPU's last cache.
+# Smaller tiles lose more to the extra calls than they gain.
 _TILE_BATCH = 128
-_TILE_UNITS = 4096
+_TILE_UNITS = 8192
 _LARGEST_DENSE = 2**26
 
 
@@ -48,12 +49,11 @@ class SparseEncoder(Encoder):
     def read(self, features: Tensor, weights: Tensor) -> Tensor:
         if not self.tiled(features):
             return F.linear(self._plain(features), weights)
-        blocks = weights.split(_TILE_UNITS, 1)
-        results = []
-        for part in features.split(_TILE_BATCH):
-            products = [block @ tile for block, tile in zip(blocks, self._tiles(part), strict=True)]
-            results.append(sum(products[1:], products[0]).T)
-        return torch.cat(results)
+        if len(features) > _TILE_BATCH:
+            return torch.cat([self.read(part, weights) for part in features.split(_TILE_BATCH)])
+        blocks = weights.split(_TILE_UNITS, 1) if self.units > _TILE_UNITS else [weights]
+        products = [block @ tile for block, tile in zip(blocks, self._tiles(features), strict=True)]
+        return sum(products[1:], products[0]).T.contiguous()
 
     def projection(self) -> Tensor:
         check_memory(f"a dense matrix of {self.units:,} × {self.inputs:,}", 4 * self.units * self.inputs)
