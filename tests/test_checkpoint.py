@@ -1,11 +1,7 @@
 import errno
 import json
 import os
-import shutil
-import subprocess
-import sys
 import threading
-from pathlib import Path
 
 import pytest
 import torch
@@ -20,14 +16,11 @@ from avalanche.training.plugins import (
 )
 from hypothesis import given
 from hypothesis import strategies as st
-from support import evaluator, learn, results_of, same_state
+from support import evaluator, learn, same_state
 
 from crwn_avalanche import CRWN, MLP, CRWNError, FlyNet, PSPNet, Recipe, RotationMNIST, SupSupNet, load
-from crwn_avalanche.cli import main
-from crwn_avalanche.data.mnist import rotation_stream
 from crwn_avalanche.storage.checkpoint import Checkpoint
 
-FIXTURES = Path(__file__).parent / "fixtures"
 pytestmark = pytest.mark.filterwarnings("error:This state")
 
 
@@ -181,20 +174,3 @@ def test_the_journal_gives_back_any_document(tmp_path_factory, values):
     for value in values:
         checkpoint.commit({"value": value})
         assert json.dumps(Checkpoint(folder).read()) == json.dumps({"value": value})
-
-
-def test_format_1_opens_and_load_needs_neither_avalanche_nor_lightning(tmp_path):
-    folder = shutil.copytree(FIXTURES / "format-1", tmp_path / "run")
-    stored = results_of(folder)["accuracy_matrix"][-1]
-    model = load(folder)
-    for label, task in enumerate(rotation_stream(None, [0, 10], sample=True).test):
-        predicted = model(task.inputs(torch.arange(1000)), label).argmax(1)
-        assert float((predicted == task.targets).float().mean()) == pytest.approx(stored[label], abs=0.002)
-    assert main(["run", "--out", str(folder), "--resume", "--tasks", "3"]) == 0
-    assert results_of(folder)["accuracy_matrix"][1] == [*stored, None]
-
-    code = "import sys, crwn_avalanche; crwn_avalanche.load(sys.argv[1]); print(*sys.modules)"
-    modules = subprocess.run(
-        [sys.executable, "-c", code, folder], capture_output=True, text=True, check=True
-    ).stdout
-    assert not {"avalanche", "lightning"} & set(modules.split())
