@@ -58,7 +58,9 @@ def task_map_figure(chart: TaskMap) -> Figure:
     figure, axes = style.new_axes(4.6, "Map of the tasks", x, y)
     colours = colormaps["viridis"](np.linspace(0, 0.95, len(chart.points)))
     size = 46 if len(chart.points) <= 60 else 12
-    axes.scatter(*chart.points.T, s=size, c=colours, edgecolors="white", linewidths=size / 80)
+    axes.scatter(
+        chart.points[:, 0], chart.points[:, 1], size, colours, edgecolors="white", linewidths=size / 80
+    )
     low, high = chart.points.min(0), chart.points.max(0)
     reach = max(0.66 * (high - low).max(), 0.01)
     axes.update_datalim([(low + high) / 2 - reach, (low + high) / 2 + reach])

@@ -32,10 +32,8 @@ def write_report(
         raise CRWNError(f"{folder} {found}: name the folder that `crwn run` or `crwn compare` wrote")
     try:
         with using_threads(1):  # so that the numbers do not depend on the machine's cores
-            if is_comparison:
-                page = comparison_page(folder)
-            else:
-                page = run_page(Run(folder, model, data), Gallery(folder))
+            run = None if is_comparison else Run(folder, model, data)
+            page = comparison_page(folder) if run is None else run_page(run, Gallery(folder))
         templates = jinja2.Environment(
             loader=jinja2.PackageLoader(__package__, "."), autoescape=True, undefined=jinja2.StrictUndefined
         )

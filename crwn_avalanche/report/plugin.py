@@ -11,7 +11,7 @@ from crwn_avalanche.errors import CRWNError
 from crwn_avalanche.report.board import Board
 
 
-class GeometryPlugin(SupervisedPlugin, supports_distributed=True):
+class GeometryPlugin(SupervisedPlugin, supports_distributed=True):  # type: ignore[call-arg]
     """Sends figures of the learned tasks to TensorBoard, and their contexts to its embedding projector.
 
     It changes nothing that is trained. What does not apply to the model is named under TEXT.

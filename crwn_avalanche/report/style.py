@@ -114,7 +114,7 @@ def label_points(figure: Figure, axes: Axes, points: np.ndarray, names: Sequence
         for row in range(0, len(names), 1 if len(names) <= 40 else math.ceil(len(names) / 24)):
             text = axes.text(0, 0, shorten(names[row]), size=8.5, color=INK, ha="center", va="center")
             text.set(**literal())
-            size = text.get_window_extent().size + 3
+            size = np.add(text.get_window_extent().size, 3)
             for anchor, box, far in _places(pixels[row], pixels[row] - pixels.mean(0), size):
                 leader = Bbox([np.minimum(pixels[row], anchor), np.maximum(pixels[row], anchor)])
                 if frame.count_contains(box.corners()) < 4 or box.count_overlaps(taken):
