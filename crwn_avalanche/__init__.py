@@ -14,7 +14,9 @@ if TYPE_CHECKING:
     from crwn_avalanche.benchmarks.own import FolderTasks as FolderTasks
     from crwn_avalanche.benchmarks.own import NpzTasks as NpzTasks
     from crwn_avalanche.benchmarks.own import TransformTasks as TransformTasks
+    from crwn_avalanche.benchmarks.stream import Benchmark as Benchmark
     from crwn_avalanche.errors import CRWNError as CRWNError
+    from crwn_avalanche.errors import NotApplicable as NotApplicable
     from crwn_avalanche.export import export_onnx as export_onnx
     from crwn_avalanche.inference.predict import predict as predict
     from crwn_avalanche.inference.transfer import add_blend as add_blend
@@ -52,6 +54,7 @@ __version__ = "0.1.0"
 
 _HOMES = {
     "CRWNError": "errors",
+    "NotApplicable": "errors",
     "Recipe": "recipes",
     "ContinualModel": "models.base",
     "FlyNet": "models.flynet",
@@ -63,6 +66,7 @@ _HOMES = {
     "BatchEnsembleNet": "models.batch_ensemble",
     "MTLNet": "models.mtl",
     "MLP": "models.mtl",
+    "Benchmark": "benchmarks.stream",
     "RotationMNIST": "benchmarks.mnist",
     "AugmentMNIST": "benchmarks.mnist",
     "SplitDigits": "benchmarks.mnist",

@@ -74,9 +74,6 @@ class Recipe:
             changes = {"steps": None, "epochs": None, **changes}
         return dataclasses.replace(self, **changes)
 
-    def total_steps(self, steps_per_epoch: int) -> int:
-        return self.steps or (self.epochs or 0) * steps_per_epoch
-
     def lr_factor(self, step: int, total_steps: int, first_task: bool = False) -> float:
         """What ``lr`` is multiplied by at ``step``, counted from 0."""
         peak = self.first_task_lr / self.lr if first_task and self.first_task_lr else 1.0

@@ -126,7 +126,7 @@ def test_a_full_disk_keeps_the_last_good_checkpoint(benchmark, tmp_path, monkeyp
     strategy.train(benchmark.train_stream[1])
     failures = 0
     while True:  # each write of the save fails in its turn
-        room = iter(range(failures and 1 if failures < 3 else 2))
+        room = iter(range([0, 1, 1, 1, 2][failures]))
 
         def fsync(descriptor, room=room):
             if next(room, None) is None:
@@ -140,7 +140,7 @@ def test_a_full_disk_keeps_the_last_good_checkpoint(benchmark, tmp_path, monkeyp
             assert "No space left" in str(error)
             assert same_state(load(tmp_path), good)
             failures += 1
-    assert failures == 3
+    assert failures == 4
     assert same_state(load(tmp_path), strategy.model)
 
 

@@ -106,7 +106,7 @@ def test_every_shipped_config_builds(name, tiny_root):
 
 
 def test_the_papers_table_has_13_rows():
-    assert len([read_config(path).published for path in find_configs("paper")]) == 13
+    assert sum(read_config(path).published > 89 for path in find_configs("paper")) == 13
 
 
 def test_help_does_not_import_torch():

@@ -74,7 +74,8 @@ def test_pooled_features_do_not_depend_on_the_batch():
 def test_the_default_is_the_papers_model():
     model = FlyNet()
     model.add_task(0)
-    assert model.default_recipe == Recipe() and model.parameters_per_task(0) == 7841
+    assert model.default_recipe == Recipe(optimizer="rmsprop", lr=0.01, steps=1000, batch_size=128)
+    assert model.parameters_per_task(0) == 7841
     assert model.encoder.index.shape == (7840, 7) and model.encoder.index.diff().min() > 0
     assert model.readout.abs().max() == pytest.approx(7840**-0.5, rel=1e-3)
     assert model.task(0).v.var().item() == pytest.approx(2 / 7841, rel=0.05)

@@ -8,6 +8,7 @@ from torch import nn
 
 import crwn_avalanche as crwn
 from crwn_avalanche import CRWNError, export_onnx
+from crwn_avalanche.cli import main
 from crwn_avalanche.data.preprocessing import resize
 from crwn_avalanche.export import export_command
 from crwn_avalanche.models.router import Router
@@ -57,7 +58,7 @@ def exported(model, folder, **options):
 def test_the_command_writes_one_self_describing_file(tmp_path):
     model, out = make(), tmp_path / "new" / "model.onnx"
     crwn.save(model, tmp_path)
-    export_command(tmp_path, out, False, False)
+    assert main(["export", str(tmp_path), "--out", str(out)]) == 0
     assert list(out.parent.iterdir()) == [out]
     assert b"flynet.py" not in out.read_bytes()
     session = onnxruntime.InferenceSession(out)

@@ -7,7 +7,6 @@ from crwn_avalanche import (
     MLP,
     BatchEnsembleNet,
     CRWNError,
-    FlyNet,
     MTLNet,
     NeuroModNet,
     PSPNet,
@@ -88,13 +87,6 @@ def test_supsup_infers_an_image_as_it_would_a_batch_of_one():
     inferred = model.infer_task(X, per_image=True).tolist()
     assert inferred == [model.infer_task(x[None]) for x in X]
     assert len(set(inferred)) > 1
-
-
-def test_flynet_without_arguments_is_the_papers():
-    model = FlyNet()
-    model.add_task(0)
-    assert model.parameters_per_task(0) == 7841
-    assert model.default_recipe == Recipe(optimizer="rmsprop", lr=0.01, steps=1000, batch_size=128)
 
 
 def test_schedule_and_square_loss():

@@ -16,6 +16,8 @@ from crwn_avalanche import (
     PSPNet,
     Recipe,
     RotationMNIST,
+    Router,
+    SplitDigits,
     StreamDataModule,
     SupSupNet,
     fit_stream,
@@ -88,3 +90,22 @@ def test_a_loader_of_the_users():
     trainer.fit(module, loader)
     scores = trainer.test(module, loader, verbose=False)[0]
     assert min(scores["test/accuracy/task_004"], scores["test/accuracy/task_006"]) > 0.8
+
+
+def test_a_stream_starts_at_its_beginning_unless_told(benchmark):
+    data = StreamDataModule(benchmark)
+    for options, learned in [({}, [0, 1]), ({}, [0, 1]), ({"start": 1}, [1])]:
+        module = CRWNModule(MODELS["flynet"](), recipe=Recipe(steps=1))
+        fit_stream(module, data, **QUIET, **options)
+        assert module.model.task_labels == learned
+
+
+def test_validation_and_checkpoints_have_the_routers_last_task(benchmark, tmp_path):
+    module = CRWNModule(MODELS["local"]())
+    module.model.router = Router()
+    options = {**QUIET, "enable_checkpointing": True, "default_root_dir": tmp_path}
+    trainer = fit_stream(module, StreamDataModule(benchmark), **options)
+    loaded = CRWNModule.load_from_checkpoint(trainer.checkpoint_callback.best_model_path)
+    assert loaded.model.router.task_labels == [0, 1] and same_state(loaded.model, module.model)
+    with pytest.raises(CRWNError, match="router needs task labels"):
+        fit_stream(module, StreamDataModule(SplitDigits(sample=True), position=1), start=1, **QUIET)

@@ -16,6 +16,7 @@ def test_two_processes_give_the_results_of_one(tiny_root, tmp_path):
     one, (first, second) = beyond.run(tiny_root), ranks(tmp_path)
     for name, mode, tolerance in [("pooled", "task", 0), ("blend", "data", 1e-5), ("solved", "data", 1e-7)]:
         assert first[name]["mode"] == mode
+        assert first[name]["scores"] == one[name]["scores"] and one[name]["scores"]["mean_accuracy"] > 0
         assert same_state(first[name]["state"], second[name]["state"])
         assert largest_difference(first[name]["state"], one[name]["state"]) <= tolerance
 

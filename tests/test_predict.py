@@ -9,6 +9,7 @@ from PIL import Image
 
 import crwn_avalanche as crwn
 from crwn_avalanche import CRWNError, predict
+from crwn_avalanche.cli import main
 from crwn_avalanche.inference.predict import predict_command
 
 # Each class is a bright square in a place of its own.
@@ -129,3 +130,23 @@ def test_bad_input(model, root, tmp_path):
         predict(model, [root, tmp_path / "missing.png"])
     with pytest.raises(CRWNError, match="does not say how an image file becomes its input"):
         predict(crwn.FlyNet((1, 8, 8)), root)
+
+
+@pytest.mark.parametrize(
+    ("data", "task"),
+    [
+        ("{name: FolderTasks, path: ROOT}", "pets"),
+        (
+            "{name: TransformTasks, base: ROOT/pets, transforms: {up: {name: RandomVerticalFlip}, same: }}",
+            "same",
+        ),
+    ],
+)
+def test_from_a_config_to_a_prediction_by_commands(root, tmp_path, capsys, data, task):
+    config, out, image = tmp_path / "own.yaml", str(tmp_path / "run"), root / "pets" / "=cat" / "0.png"
+    config.write_text(f"data: {data.replace('ROOT', root.as_posix())}\nrecipe: {{steps: 60}}\nreport: false")
+    assert main(["run", str(config), "--out", out]) == 0
+    capsys.readouterr()
+    assert main(["predict", out, str(image), "--task", task, "--format", "json"]) == 0
+    (row,) = json.loads(capsys.readouterr().out)
+    assert (row["class"], row["task"]) == ("=cat", task)

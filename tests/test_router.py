@@ -6,9 +6,11 @@ import pytest
 import torch
 from avalanche.benchmarks.classic import PermutedMNIST, RotatedMNIST
 from avalanche.core import SupervisedPlugin
+from avalanche.evaluation.metrics import accuracy_metrics
+from avalanche.training.plugins import EarlyStoppingPlugin
 from support import evaluator, same_state
 
-from crwn_avalanche import CRWN, CRWNError, FlyNet, RotationMNIST, Router, load
+from crwn_avalanche import CRWN, CRWNError, DatasetTasks, FlyNet, RotationMNIST, Router, load
 from crwn_avalanche.models.density import fit_density, log_likelihood
 
 
@@ -154,3 +156,34 @@ def test_bad_input_is_named():
     with pytest.raises(CRWNError, match="temperature"):
         Router(temperature=0)
     assert not router.tasks and not router(model, x).any()
+
+
+def test_early_stopping_sees_the_task_in_training():
+    benchmark = RotationMNIST(angles=[0, 90], sample=True, validation_size=0.1)
+    strategy = strategy_for(plugins=[EarlyStoppingPlugin(1, "valid_stream", "Top1_Acc_Exp")], eval_every=1)
+    strategy.evaluator.metrics.extend(accuracy_metrics(experience=True))
+    strategy.train_epochs = 2
+    for train, valid in zip(benchmark.train_stream, benchmark.valid_stream, strict=True):
+        strategy.train(train, eval_streams=[valid])
+    assert accuracy(strategy, benchmark) > 0.8
+    assert (
+        strategy.evaluator.get_all_metrics()["Top1_Acc_Exp/eval_phase/valid_stream/Task001/Exp001"][1][-1]
+        > 0.8
+    )
+
+
+def test_tasks_that_it_numbers_keep_their_names():
+    x, y = noise(20, 4), torch.arange(20) % 2
+    benchmark = DatasetTasks({"near": (x, y), "far": (x + 9, y)}, return_task_id=False)
+    strategy = CRWN(model=FlyNet(4, 2), router=Router(size=2), train_steps=1, evaluator=None)
+    strategy.train(benchmark.train_stream)
+    assert strategy.model.metadata["task_names"] == {"0": "near", "1": "far"}
+    assert strategy.model.router.size == 2
+
+
+def test_a_loaded_router_lies_where_the_model_does(trained):
+    model = FlyNet(encoder="local", expansion=2).to("meta")
+    model.router = Router()
+    with pytest.warns(UserWarning, match="meta"):
+        model.load_state_dict(trained.model.state_dict())
+    assert {tensor.device.type for tensor in model.state_dict().values()} == {"meta"}

@@ -75,6 +75,9 @@ def test_no_config_is_the_sample_with_a_report(crwn, tmp_path):
         ({"tasks": 37}, "the data has 36"),
         ({"split": "valid"}, "validation_size"),
         ({"accelerator": "abacus"}, "abacus"),
+        ({"strategy.router.sise": 4}, "Did you mean 'size'"),
+        ({"strategy.router.size": "few"}, "whole number"),
+        ({"strategy": "JointTraining"}, "mtl-joint"),
         ({"precision": "8"}, "bf16-mixed"),
         ({"strategy": "Replay", "parallel": "task"}, "ReplayPlugin carries state"),
     ],
@@ -98,6 +101,18 @@ def test_a_run_is_never_overwritten_unasked(crwn, tmp_path):
     assert crwn("run", "paper/mtl", "--overwrite", out="a", seed=1, tasks=1)[0] == 0
     assert results_of(tmp_path / "a")["seed"] == 1
     assert (tmp_path / "a" / "notes.txt").exists()
+
+
+@pytest.mark.parametrize("name", ["figures/thesis.pdf", "config.yaml", "checkpoint/mine.pt", "results.json"])
+def test_the_users_files_under_a_runs_names_are_never_removed(crwn, tmp_path, name):
+    path = tmp_path / "mine" / name
+    path.parent.mkdir(parents=True)
+    path.write_text("format_version: 1")
+    for flags in ([], ["--overwrite"]):
+        status, printed = crwn("run", "paper/mtl", *flags, out="mine")
+        assert status == 1 and "no part of a run" in printed and "--overwrite" not in printed
+    assert crwn("run", "paper/mtl", "--resume", out="mine")[0] == 1
+    assert path.read_text() == "format_version: 1"
 
 
 @pytest.mark.parametrize("config", ["paper/batch-ensemble", "replay", "ewc"])
@@ -159,3 +174,17 @@ def test_compare(crwn, tmp_path):
     assert "different data" in crwn("compare", "paper/mtl", out="c", tasks=2, data_root=SAMPLE)[1]
     for kind in ("csv", "md", "tex"):
         assert "other examples" in (tmp_path / "c" / f"table.{kind}").read_text(encoding="utf-8")
+
+
+def test_the_seeds_of_a_row_share_one_config_and_outlive_a_failed_command(crwn, tmp_path):
+    def row(*words, **flags):
+        status = crwn("compare", "paper/neuromodnet-256", *words, out="c", tasks=1, **flags)[0]
+        entries = json.loads((tmp_path / "c" / "comparison.json").read_text())["runs"]
+        assert len(entries) == 1 + ("0" in words and "1" in words)
+        (cells,) = csv.DictReader((tmp_path / "c" / "table.csv").open(encoding="utf-8-sig"))
+        return status, cells["seeds"], cells["mean_accuracy"]
+
+    first, other = row(), {"recipe.lr": 1e-7}
+    assert row("--seeds", "1", **other) == row("--seeds", "1", "--overwrite", **other) == (1, *first[1:])
+    assert row("--overwrite", data_root="nowhere") == (1, *first[1:])
+    assert row("--seeds", "1", "0", "--overwrite", **other)[:2] == (0, "2")

@@ -341,3 +341,21 @@ def test_bf16(benchmark):
     accuracies = [learn(strategy, benchmark, stop=1)["mean_accuracy"] for strategy in (rough, exact)]
     assert accuracies[0] == pytest.approx(accuracies[1], abs=0.05)
     assert not same_state(rough.model, exact.model)
+
+
+@pytest.mark.filterwarnings("ignore:A second experience")
+def test_metrics_follow_experiences_that_come_out_of_order_or_again(benchmark):
+    strategy = crwn(model=MLP(width=16))
+    for position in (2, 0, 2):
+        strategy.train(benchmark.train_stream[position])
+        strategy.eval(benchmark.test_stream)
+    result = strategy.evaluator.metrics[0].result()
+    _, second, last = result["accuracy_matrix"]
+    assert result["mean_accuracy"] == pytest.approx((last[0] + last[2]) / 2)
+    assert result["learning_accuracy"] == pytest.approx((second[0] + last[2]) / 2)
+    assert result["forgetting"] == pytest.approx(second[0] - last[0]) != 0
+
+
+def test_one_device_and_several_cannot_both_be_asked_for():
+    with pytest.raises(CRWNError, match="accelerator and devices"):
+        CRWN(device="cuda", devices=2)

@@ -73,6 +73,24 @@ def task_labels_in(experience: Any) -> list[int]:
     return sorted({int(label) for label in labels})
 
 
+def labels_to_learn(model: Any, experience: Any) -> list[int]:
+    """With a router, a stream without task labels has a task for each experience."""
+    labels = task_labels_in(experience)
+    if model.router is None or labels != [0]:
+        return labels
+    stream = experience.origin_stream
+    labelled = isinstance(stream, Sequence) and any(task_labels_in(other) != [0] for other in stream)
+    return labels if labelled else [experience.current_experience]
+
+
+def examples_of(experience: Any, label: int) -> Any:
+    """One task's part of an experience, without the transforms of training."""
+    whole = experience.dataset.eval()
+    if len(task_labels_in(experience)) == 1:
+        return whole
+    return whole.subset(whole.targets_task_labels.val_to_idx[label]).eval()
+
+
 def check_not_empty(experience: Any) -> None:
     if not len(experience.dataset):
         raise CRWNError(f"experience {experience.current_experience} is empty: it has no examples")
@@ -83,16 +101,18 @@ def merged(experiences: Sequence[Any]) -> Any:
     dataset = concat_datasets([part.dataset for part in experiences])
     whole = DatasetExperience(dataset=dataset, current_experience=experiences[-1].current_experience)
     whole.origin_stream = experiences[-1].origin_stream
+    whole.positions = [part.current_experience for part in experiences]
     whole.task_labels = sorted({label for part in experiences for label in task_labels_in(part)})
     return whole
 
 
 def fit_router(model: Any, experience: Any, labels: Sequence[int] | None = None) -> None:
     """Show the model's router each task of the experience."""
-    whole, labels = experience.dataset.eval(), labels or task_labels_in(experience)
-    for label in labels:
-        data = whole.subset(whole.targets_task_labels.val_to_idx[label]).eval() if len(labels) > 1 else whole
-        model.router.fit_task(model, label, batches_of(data, 1024, device=model.device))
+    for label in labels or task_labels_in(experience):
+        model.add_task(label)
+        model.router.fit_task(
+            model, label, batches_of(examples_of(experience, label), 1024, device=model.device)
+        )
 
 
 class _OneByOne:

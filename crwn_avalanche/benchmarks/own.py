@@ -9,7 +9,7 @@ from crwn_avalanche.data.own import Options, dataset_stream, folder_stream, npz_
 
 
 def FolderTasks(
-    root: Path | str,
+    path: Path | str,
     *,
     task_order: Sequence[str | int] | None = None,
     size: int | Sequence[int] | None = None,
@@ -24,7 +24,7 @@ def FolderTasks(
     memory_mb: float = 1024,
     seed: int = 0,
 ) -> Benchmark:
-    """Tasks from ``root/task/class/image``, with or without ``train`` and ``test`` folders.
+    """Tasks from ``path/task/class/image``, with or without ``train`` and ``test`` folders.
 
     Args:
         task_order: The tasks to use, by name. By default all, in natural order.
@@ -40,7 +40,7 @@ def FolderTasks(
         memory_mb: How much decoded data is kept. The rest is read again for every batch.
         seed: Decides the validation split and the draws of random transforms.
     """
-    return Benchmark(folder_stream(root, Options.among(locals())))
+    return Benchmark(folder_stream(path, Options.among(locals())))
 
 
 def NpzTasks(

@@ -1,5 +1,6 @@
 """A stream of tasks as an Avalanche benchmark."""
 
+import dataclasses
 from collections.abc import Sequence
 from typing import Any
 
@@ -99,16 +100,26 @@ class _Stream(SequenceCLStream):
         return experience
 
 
-def describe_data(model: ContinualModel, experience: Any, *, learning: bool = True) -> None:
-    """Give the model the preprocessing of an experience of ours and, if it is learning it, the names."""
+def describe_data(
+    model: ContinualModel, experience: Any, *, learning: bool = True, label: int | None = None
+) -> None:
+    """Give the model the preprocessing of an experience of ours and, if it is learning it, the names.
+
+    ``label`` is the task that it learns it as, which a router may have chosen.
+    """
     if not isinstance(experience, _Experience):
         return
     data = experience.benchmark.data
     model.metadata.setdefault("preprocessing", data.preprocessing)
-    for key, value in data.metadata(experience.task_label).items() if learning else ():
+    if not learning:
+        return
+    label = experience.task_label if label is None else label
+    if model.router is not None and not any(data.labels):  # then each experience is a task
+        data = dataclasses.replace(data, task_labels=None)
+    for key, value in data.metadata(label).items():
         if key.startswith("task_"):
             model.metadata.setdefault(key, {}).update(value)
         else:
             model.metadata[key] = value
-    if learning:  # a task from another model had its own names for the classes
-        model.metadata.get("task_class_names", {}).pop(str(experience.task_label), None)
+    # A task from another model had its own names for the classes.
+    model.metadata.get("task_class_names", {}).pop(str(label), None)

@@ -12,16 +12,12 @@ from torch import Tensor
 
 from crwn_avalanche.data.images import natural_key
 from crwn_avalanche.data.options import Options, several
-from crwn_avalanche.data.preprocessing import Preprocessing
+from crwn_avalanche.data.preprocessing import DEVIATION, MEAN, Preprocessing
 from crwn_avalanche.data.sources import KeptTask, Part, StreamedTask, Tasks, typical_shape
 from crwn_avalanche.data.tasks import TaskData, TaskStream, stratified_split
 from crwn_avalanche.data.transformed import Steps, Transformed
 from crwn_avalanche.errors import CRWNError
 from crwn_avalanche.seeding import derive_seed, generator
-
-# The values of the built-in streams. They are not measured on the user's data, because a context fits only
-# a model whose inputs are normalised like its own.
-_PIXEL_MEAN, _PIXEL_STD = 0.1307, 0.3081
 
 
 def build_stream(
@@ -145,9 +141,7 @@ def _preprocessing(tasks: Tasks, options: Options) -> Preprocessing:
         shape = (options.channels or shape[0], *_image_size(shape[1], shape[2], options))
     elif options.size is not None or options.channels is not None:
         raise CRWNError(f"size and channels are for images, but {first.where} holds vectors")
-    mean, std = (
-        (_PIXEL_MEAN, _PIXEL_STD) if first.pixels and options.mean is options.std is None else (0.0, 1.0)
-    )
+    mean, std = (MEAN, DEVIATION) if first.pixels and options.mean is options.std is None else (0.0, 1.0)
     return Preprocessing(
         shape,
         several(mean if options.mean is None else options.mean),

@@ -176,5 +176,7 @@ class Batches:
         starts = torch.tensor([0, *map(len, self.selection.sources)], device=indices.device).cumsum(0)
         counts = torch.searchsorted(ordered, starts).diff().tolist()
         parts = zip(self.selection.sources, ordered.split(counts), starts, strict=False)
-        x = torch.cat([source.inputs(rows - start) for source, rows, start in parts if len(rows)])
-        return x.to(indices.device)[places.argsort()]
+        inputs = [
+            source.inputs(rows - start).to(indices.device) for source, rows, start in parts if len(rows)
+        ]
+        return torch.cat(inputs)[places.argsort()]

@@ -13,12 +13,12 @@ from torch import Tensor
 from crwn_avalanche.data.augment import AUGMENTATIONS, unchanged
 from crwn_avalanche.data.download import cache_folder, download_mnist
 from crwn_avalanche.data.idx import FILES, Digits, find_files, read_digits
+from crwn_avalanche.data.preprocessing import DEVIATION, MEAN
 from crwn_avalanche.data.rotation import rotate
 from crwn_avalanche.data.tasks import OnDevices, TaskData, TaskStream, TaskSubset, stratified_split
 from crwn_avalanche.errors import CRWNError, check_int, check_number
 from crwn_avalanche.seeding import derive_seed, generator
 
-MEAN, DEVIATION = 0.1307, 0.3081
 SAMPLE = Path(__file__).parent / "sample"
 
 Transform = Callable[[Tensor, Tensor], Tensor]

@@ -6,10 +6,15 @@ import numbers
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from crwn_avalanche.errors import CRWNError
+
+# MNIST's, and the default for all pixels. They are not measured on the user's data, because a context fits
+# only a model whose inputs are normalised like its own.
+MEAN, DEVIATION = 0.1307, 0.3081
 
 
 @dataclasses.dataclass(frozen=True)
@@ -66,7 +71,10 @@ class Preprocessing:
 
 
 def _per_channel(values: Sequence[float], batch: Tensor) -> Tensor | float:
-    return values[0] if len(values) == 1 else batch.new_tensor(values).reshape(-1, *[1] * (batch.ndim - 2))
+    if len(values) == 1:
+        return values[0]
+    column = torch.tensor(values, dtype=batch.dtype).reshape(-1, *[1] * (batch.ndim - 2))
+    return column.to(batch.device, non_blocking=True)
 
 
 def conform(batch: Tensor, shape: Sequence[int], where: str) -> Tensor:

@@ -90,6 +90,8 @@ def build_strategy(config: Config, model: ContinualModel) -> Any:
     ours = {"recipe": recipe, "seed": config.seed, **{name: getattr(config, name) for name in _HARDWARE}}
     if issubclass(cls, ContinualStrategy):
         return cls(model=model, evaluator=evaluator, **ours, **arguments)
+    if issubclass(cls, avalanche_strategies.JointTraining):
+        raise CRWNError("JointTraining has a loop of its own, without tasks: use the config mtl-joint")
     ours.update(train_mb_size=None, train_epochs=None, eval_mb_size=arguments.pop("eval_mb_size"))
     optimizer = recipe.make_optimizer(model.parameters())
     parts = {"model": model, "optimizer": optimizer, "criterion": recipe.criterion, "evaluator": evaluator}

@@ -1,10 +1,11 @@
 """Several configs over several seeds."""
 
+import contextlib
 import dataclasses
 import subprocess
 import sys
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +14,7 @@ from rich.table import Table
 from crwn_avalanche.errors import CRWNError
 from crwn_avalanche.experiment import build
 from crwn_avalanche.experiment.config import Config
-from crwn_avalanche.experiment.folder import check_continues, check_free, folder_name, locked
+from crwn_avalanche.experiment.folder import check_continues, check_free, clear, folder_name, locked
 from crwn_avalanche.experiment.progress import plain_console
 from crwn_avalanche.experiment.results import read_results
 from crwn_avalanche.experiment.runner import Run
@@ -41,7 +42,7 @@ def compare(
         entries = read_comparison(folder) if (folder / "comparison.json").exists() else []
         if not entries:
             check_free(folder)
-        jobs = []
+        jobs, before = [], list(entries)
         for config in configs:
             try:
                 config = build.complete(config)
@@ -50,9 +51,15 @@ def compare(
             for seed in dict.fromkeys(seeds or [config.seed]):
                 jobs.append((dataclasses.replace(config, seed=seed), _entry(entries, config.name, seed)))
         _write_entries(folder, entries)
-        for config, entry in jobs:
+        for number, (config, entry) in enumerate(jobs):
             console.print(f"{config.name}, seed {config.seed}")
-            entry["error"] = _attempt(config, folder / entry["folder"], overwrite)
+            row = {e["seed"]: folder / e["folder"] for e in entries if e["name"] == config.name}
+            replaced = [other.seed for other, _ in jobs[number:] if overwrite and other.name == config.name]
+            try:
+                entry["error"] = _attempt(config, row, replaced)
+            except _OtherExperiment:
+                _write_entries(folder, [e for e in entries if e in before or (folder / e["folder"]).exists()])
+                raise
             if entry["error"]:
                 console.print(f"failed: {entry['error']}")
             _write_entries(folder, entries)
@@ -82,17 +89,35 @@ class _OtherExperiment(CRWNError):
     """Not a failure of this run: the command does not fit the folder, whose results stay as they are."""
 
 
-def _attempt(config: Config, folder: Path, overwrite: bool) -> str | None:
-    """Why the run failed, if it did."""
-    learned_something = (folder / "results.json").exists()
+@contextlib.contextmanager
+def _same_experiment() -> Iterator[None]:
+    try:
+        yield
+    except CRWNError as error:
+        advice = "Choose another --out or name, or pass --overwrite with that run's seed among --seeds."
+        raise _OtherExperiment(f"{error}. {advice}") from None
+
+
+def _attempt(config: Config, row: dict[int, Path], replaced: list[int]) -> str | None:
+    """Why the run failed, if it did. ``row`` has the folder of each seed of this name."""
+    folder = row[config.seed]
     try:
         run = Run(config)
-        if learned_something and not overwrite and _is_complete(run, folder):
+        for seed, other in row.items():
+            if seed not in replaced and (other / "results.json").exists():
+                with _same_experiment():
+                    check_continues(other, dataclasses.replace(run.config, seed=seed))
+        for seed in replaced:  # all at once, so that a row never mixes two configs
+            if row[seed].exists():
+                with locked(row[seed]):
+                    clear(row[seed])
+        learned_something = (folder / "results.json").exists()
+        if learned_something and _is_complete(run, folder):
             plain_console().print("already complete")
         elif config.devices == 1 and config.num_nodes == 1:
-            run.execute(folder, resume=True, overwrite=overwrite or not learned_something)
+            run.execute(folder, resume=True, overwrite=not learned_something)
         else:
-            _in_own_process(run.config, folder, overwrite or not learned_something)
+            _in_own_process(run.config, folder, not learned_something)
     except _OtherExperiment:
         raise
     except Exception as error:
@@ -103,11 +128,8 @@ def _attempt(config: Config, folder: Path, overwrite: bool) -> str | None:
 def _is_complete(run: Run, folder: Path) -> bool:
     results = read_results(folder)
     learned = results["task_names"][: len(results["accuracy_matrix"])]
-    try:
-        check_continues(folder, run.config)
+    with _same_experiment():
         run.check_data(results["data"]["fingerprint"], learned, folder)
-    except CRWNError as error:
-        raise _OtherExperiment(f"{error}. Choose another --out or name, or pass --overwrite.") from None
     return results["complete"] and len(learned) == run.tasks
 
 

@@ -10,7 +10,8 @@ from pathlib import Path
 import filelock
 
 from crwn_avalanche.errors import CRWNError, differences
-from crwn_avalanche.experiment.config import Config, read_run_config
+from crwn_avalanche.experiment.config import SECTIONS, Config, read_run_config
+from crwn_avalanche.experiment.yaml_file import read_yaml
 
 # The config comes last: while it is there, a folder that is being cleared still counts as a run.
 _CONTENTS = (
@@ -45,8 +46,21 @@ def holds_run(folder: Path) -> bool:
     return any((folder / name).exists() for name in (*_CONTENTS, "comparison.json"))
 
 
+def _check_ours(folder: Path) -> None:
+    """A run writes its config first and removes it last, so without that, the names are someone else's."""
+    with contextlib.suppress(CRWNError, OSError):
+        if {"format_version", "published_deviation", *SECTIONS} <= read_yaml(folder / "config.yaml").keys():
+            return
+    for name in (*_CONTENTS, "comparison.json"):
+        if (folder / name).exists():
+            raise CRWNError(
+                f"{folder / name} is in the way, and is no part of a run: move it, or choose another --out"
+            )
+
+
 def check_free(folder: Path) -> None:
     if holds_run(folder):
+        _check_ours(folder)
         raise CRWNError(
             f"{folder} already holds a run. Continue it with --resume, replace it with --overwrite, or choose "
             "another --out."
@@ -55,6 +69,7 @@ def check_free(folder: Path) -> None:
 
 def clear(folder: Path) -> None:
     """Remove the run, and nothing else that the folder holds."""
+    _check_ours(folder)
     for path in (folder / name for name in _CONTENTS):
         shutil.rmtree(path) if path.is_dir() else path.unlink(missing_ok=True)
 

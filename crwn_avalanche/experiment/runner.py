@@ -10,7 +10,6 @@ import warnings
 from pathlib import Path
 from typing import Any
 
-from crwn_avalanche import report
 from crwn_avalanche.errors import CRWNError
 from crwn_avalanche.experiment import build
 from crwn_avalanche.experiment.board import Board
@@ -19,6 +18,8 @@ from crwn_avalanche.experiment.folder import check_continues, check_free, clear,
 from crwn_avalanche.experiment.progress import plain_console, progress_bar
 from crwn_avalanche.experiment.results import write_results
 from crwn_avalanche.experiment.yaml_file import dump_yaml
+from crwn_avalanche.report.page import write_page
+from crwn_avalanche.report.plugin import GeometryPlugin
 from crwn_avalanche.storage.checkpoint import Checkpoint
 from crwn_avalanche.storage.files import write_atomically
 from crwn_avalanche.strategies.hardware import gather, on_rank_zero, stop_other_ranks
@@ -49,7 +50,7 @@ class Run:
         self.tasks = self.benchmark.n_experiences
         self.progress = _Progress(self.benchmark.data.fingerprint)
         self.board: Board | None = None
-        self.figures: report.GeometryPlugin | None = None
+        self.figures: GeometryPlugin | None = None
 
     def execute(
         self, folder: Path, *, resume: bool = False, overwrite: bool = False
@@ -108,7 +109,7 @@ class Run:
         self._cleanup.callback(self.board.close)
         self.strategy.evaluator.loggers.append(self.board)
         if self.config.report:
-            self.figures = report.GeometryPlugin(self.board.writer)
+            self.figures = GeometryPlugin(self.board.writer)
             self.strategy.plugins.append(self.figures)
         if self.config.data.get("sample"):
             plain_console().print(
@@ -170,7 +171,7 @@ class Run:
         board.close()
         write_results(self.folder, results)
         if self.config.report:
-            report.write_report(self.folder, model=self.model, data=self.benchmark.data)
+            write_page(self.folder, self.model, self.benchmark.data)
         return results
 
     def _results(self, complete: bool) -> dict[str, Any]:

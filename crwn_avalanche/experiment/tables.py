@@ -52,9 +52,10 @@ def summarize(folder: Path) -> list[Row]:
     for entry in read_comparison(folder):
         row, error = rows.setdefault(entry["name"], Row(entry["name"])), entry["error"]
         try:
-            results = {} if error else read_results(folder / entry["folder"])
+            results = read_results(folder / entry["folder"])  # if complete, a later failure does not undo it
         except CRWNError as damage:
-            results, error = {}, str(damage) if (folder / entry["folder"] / "results.json").exists() else None
+            results = {}
+            error = str(damage) if (folder / entry["folder"] / "results.json").exists() else error
         if results.get("complete"):
             row.runs.append(results)
         else:

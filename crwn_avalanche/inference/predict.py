@@ -18,7 +18,7 @@ from torch import Tensor
 
 from crwn_avalanche.data.images import find_files, read_image
 from crwn_avalanche.data.preprocessing import Preprocessing, conform
-from crwn_avalanche.errors import CRWNError, check_choice
+from crwn_avalanche.errors import CRWNError
 from crwn_avalanche.inference.mode import evaluating
 from crwn_avalanche.inference.names import absent_classes, class_names, find_task, shares_classes, task_name
 from crwn_avalanche.models.base import ContinualModel
@@ -141,7 +141,6 @@ def _surest_tasks(model: ContinualModel, x: Tensor) -> list[int]:
 
 
 def predict_command(folder: Path, images: list[Path], task: str | None, format: str) -> None:
-    check_choice("format", format, _PRINTERS)
     predictions = predict(load(folder), images, task)
     rows = [
         {"class" if key == "class_name" else key: value for key, value in vars(prediction).items()}

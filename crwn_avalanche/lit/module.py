@@ -9,7 +9,7 @@ from lightning.pytorch import LightningModule
 from torch import Tensor
 from torchmetrics.classification import MulticlassAccuracy
 
-from crwn_avalanche.benchmarks.loading import fit_router, with_task_labels
+from crwn_avalanche.benchmarks.loading import fit_router, labels_to_learn, task_labels_in, with_task_labels
 from crwn_avalanche.benchmarks.stream import describe_data
 from crwn_avalanche.data.batches import Batch, task_labels_of
 from crwn_avalanche.errors import CRWNError, check_int
@@ -89,6 +89,11 @@ class CRWNModule(LightningModule):
                 "for each task, as fit_stream does"
             )
         if data:
+            if any(labels_to_learn(self.model, e) != task_labels_in(e) for e in data.experiences):
+                raise CRWNError(
+                    "under Lightning, a router needs task labels in training: give the benchmark some "
+                    "(return_task_id=True), or use the strategy CRWN(router=True)"
+                )
             self.task_labels = data.task_labels
         with using_threads(self.threads):
             start_training(self.model, self.task_labels)
@@ -139,6 +144,9 @@ class CRWNModule(LightningModule):
 
     def on_train_end(self) -> None:
         finish_training(self.model, self.task_labels)
+
+    def on_train_start(self) -> None:
+        """The router comes first, so that validation reaches the task and every checkpoint has it."""
         if self.model.router is not None and self._stream:
             with using_threads(self.threads):
                 for experience in self._stream.experiences:

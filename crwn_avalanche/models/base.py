@@ -203,6 +203,12 @@ class ContinualModel(TaskModule):
         if not self.task(label).state_dict().keys() <= stored.keys():
             self.finish_task(label)
 
+    def load_state_dict(self, *args: Any, **kwargs: Any) -> Any:
+        result = super().load_state_dict(*args, **kwargs)
+        if self.router is not None:  # its tasks are made where the stored tensors lie
+            self.router.to(self.device)
+        return result
+
 
 def start_training(model: ContinualModel, labels: Sequence[int]) -> list[nn.Parameter]:
     """Add these tasks and freeze all others. Returns the parameters to optimise."""

@@ -41,7 +41,8 @@ class FeatureCache:
         if data not in self._features:
             self._evict()
             self._features[data] = _encode_all(model, data)
-        return self._features[data].index_select(0, rows.cpu()).to(model.device, non_blocking=True)
+        features = self._features[data]
+        return features.index_select(0, rows.to(features.device)).to(model.device, non_blocking=True)
 
     def logits(self, model: ContinualModel, batch: Sequence[Tensor], task_labels: Any) -> Tensor:
         if model.costly_encoding and task_labels is not None:
@@ -73,6 +74,8 @@ def _encode_all(model: ContinualModel, data: Any) -> Tensor:
 
 def _allocate(count: int, like: Tensor) -> Tensor:
     shape, size = (count, *like.shape[1:]), count * like[0].nbytes
+    if like.is_cuda and size <= torch.cuda.mem_get_info(like.device)[0] / 4:
+        return like.new_empty(shape)
     if size <= memory_bytes() / 4:
         return torch.empty(shape, dtype=like.dtype)
     with tempfile.TemporaryFile() as file:

@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from crwn_avalanche.errors import CRWNError, check_int, check_number
+from crwn_avalanche.errors import CRWNError, check_choice, check_int, check_number
 from crwn_avalanche.models.base import ContinualModel
 from crwn_avalanche.models.density import fit_density, is_foreign, log_likelihood
 from crwn_avalanche.models.encoders.base import exporting
@@ -137,6 +137,19 @@ class Router(TaskModule):
 
     def _prepare_task(self, label: int, stored: Mapping[str, Tensor]) -> None:
         self.tasks[task_key(label)] = TaskState(**{name: tensor.clone() for name, tensor in stored.items()})
+
+
+def as_router(router: object) -> Router:
+    """From True, a dict of arguments, or a router."""
+    if isinstance(router, Router):
+        return router
+    if router is True:
+        return Router()
+    if not isinstance(router, Mapping):
+        raise CRWNError(f"router must be true, false, a Router or a dict of its arguments, not {router!r}")
+    for name in router:
+        check_choice("an argument of the router", name, Router().arguments)
+    return Router(**router)
 
 
 def _shrink(images: Tensor, size: int) -> Tensor:

@@ -112,7 +112,7 @@ class SupSupNet(ContinualModel):
         if not _is_packed(task):
             return (task[f"scores{layer}"] >= 0).to(self.placeholder.dtype)
         shape = self.shapes[layer]
-        rows = _BITS.to(self.placeholder).index_select(0, task[f"bits{layer}"].long())
+        rows = _BITS.to(self.placeholder, non_blocking=True).index_select(0, task[f"bits{layer}"].long())
         return rows.flatten()[: math.prod(shape)].view(shape)
 
     def _masked(self, task: Any, layer: int) -> Tensor:

@@ -16,16 +16,16 @@ from crwn_avalanche.seeding import using_threads
 from crwn_avalanche.storage.files import write_atomically
 
 
-def write_report(
-    folder: str | Path, *, model: ContinualModel | None = None, data: TaskStream | None = None
-) -> Path:
+def write_report(folder: str | Path) -> Path:
     """Write ``report.html`` and ``figures/`` into the folder of a run or a comparison. Returns the page.
 
-    Args:
-        model, data: A run's model and ``benchmark.data``, if they are in memory already. Otherwise they are
-            read from the checkpoint and from where the config says; nothing is downloaded.
+    The data is read from where the run's config says; nothing is downloaded.
     """
-    folder = Path(folder).expanduser()
+    return write_page(Path(folder).expanduser())
+
+
+def write_page(folder: Path, model: ContinualModel | None = None, data: TaskStream | None = None) -> Path:
+    """``write_report``, for a run whose model and data may be in memory already."""
     is_comparison = (folder / "comparison.json").is_file()
     if not is_comparison and not (folder / "results.json").is_file():
         found = "has neither results.json nor comparison.json" if folder.is_dir() else "is not a folder"

@@ -30,8 +30,8 @@ _LONGEST_NAME = 24
 _WIDER_FONTS = ("Noto Sans CJK JP", "PingFang SC", "Hiragino Sans", "Microsoft YaHei", "Arial Unicode MS")
 
 
-def new_figure(height: float, width: float = WIDTH) -> Figure:
-    figure = Figure(figsize=(width, height), dpi=100, layout="constrained", facecolor="white")
+def new_figure(height: float) -> Figure:
+    figure = Figure(figsize=(WIDTH, height), dpi=100, layout="constrained", facecolor="white")
     FigureCanvasAgg(figure)
     return figure
 
@@ -91,13 +91,13 @@ def name_ticks(axis: Axis, names: Sequence[str], room: int = 18) -> None:
     axis.set_ticks(positions, labels, fontsize=9 if len(labels) <= 20 else 8, **turned, **literal())
 
 
-def legend_below(figure: Figure, handles: Sequence[Any], names: Sequence[str], columns: int = 2) -> None:
+def legend_below(figure: Figure, handles: Sequence[Any], names: Sequence[str]) -> None:
     # The names go in afterwards because matplotlib drops those that start with an underscore.
     legend = figure.legend(
-        handles, ["-"] * len(names), loc="outside lower center", ncols=columns, frameon=False, fontsize=9
+        handles, ["-"] * len(names), loc="outside lower center", ncols=2, frameon=False, fontsize=9
     )
     for text, name in zip(legend.get_texts(), names, strict=True):
-        text.set(text=shorten(name, 64 // columns - 2), color=INK, **literal())
+        text.set(text=shorten(name, 30), color=INK, **literal())
 
 
 def label_points(figure: Figure, axes: Axes, points: np.ndarray, names: Sequence[str]) -> None:

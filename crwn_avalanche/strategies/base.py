@@ -11,13 +11,13 @@ from avalanche.training.plugins.evaluation import default_evaluator
 from avalanche.training.templates.base import _group_experiences_by_stream
 from lightning.fabric import Fabric
 
-from crwn_avalanche.benchmarks.loading import check_not_empty, fit_router, task_labels_in
+from crwn_avalanche.benchmarks.loading import check_not_empty, fit_router, labels_to_learn, task_labels_in
 from crwn_avalanche.benchmarks.stream import describe_data
 from crwn_avalanche.data.batches import order_seed
 from crwn_avalanche.errors import CRWNError, check_int
 from crwn_avalanche.models.base import ContinualModel, finish_training
 from crwn_avalanche.models.guard import Guard
-from crwn_avalanche.models.router import Router
+from crwn_avalanche.models.router import Router, as_router
 from crwn_avalanche.recipes import Recipe
 from crwn_avalanche.seeding import derive_seed, seeded, using_threads
 from crwn_avalanche.storage.checkpoint import Checkpoint
@@ -37,7 +37,7 @@ class ContinualStrategy(ExperienceLoop):
             ``train_steps`` each take the place of their part of it.
         train_steps: The budget of a task in steps.
         seed: Decides the order of examples and what plugins draw. By default the model's seed.
-        router: True, or the router's arguments, to evaluate without task labels.
+        router: True, a ``Router`` or its arguments, to evaluate without task labels.
         parallel: How several devices share the work: ``auto``, ``task`` or ``data``.
         threads: CPU threads of each process. Results are the same bit for bit only at the same count.
         fabric: A Fabric that is already launched, in place of the four hardware arguments.
@@ -61,7 +61,7 @@ class ContinualStrategy(ExperienceLoop):
         eval_every: int = -1,
         peval_mode: str = "epoch",
         seed: int | None = None,
-        router: bool | dict[str, Any] = False,
+        router: bool | dict[str, Any] | Router = False,
         device: torch.device | str | None = None,
         accelerator: str = "cpu",
         devices: int | list[int] | str = 1,
@@ -87,8 +87,10 @@ class ContinualStrategy(ExperienceLoop):
         given = {"batch_size": train_mb_size, "epochs": train_epochs, "steps": train_steps}
         self.recipe = recipe.replace(**{name: value for name, value in given.items() if value is not None})
         if router is not False and model.router is None:
-            model.router = Router(**({} if router is True else router))
+            model.router = as_router(router)
         if device is not None and torch.device(device).type != "cpu":
+            if devices != 1:
+                raise CRWNError("device names one device: for several, give accelerator and devices instead")
             accelerator, devices = torch.device(device).type, [torch.device(device).index or 0]
         self.fabric = fabric or hardware.start_fabric(accelerator, devices, num_nodes, precision)
         plugins = [p for p in plugins or [] if self.fabric.is_global_zero or not is_observer(p)]
@@ -191,11 +193,12 @@ class ContinualStrategy(ExperienceLoop):
         visits, known = dict(self._visits), set(self.model.task_labels)
         self._enter(experience)
         try:
+            if self.model.router is not None:  # first, so that evaluation during training reaches the task
+                with seeded(self._order_seed, self.device):
+                    fit_router(self.model, experience, self._labels)
             with seeded(self._order_seed, self.device):
                 self._before_training_exp(**kwargs)
                 self._train_exp(experience, **kwargs)
-                if self.model.router is not None:
-                    fit_router(self.model, experience, self._labels)
                 self._after_training_exp(**kwargs)
         except BaseException:
             self._restore_rates()
@@ -212,7 +215,7 @@ class ContinualStrategy(ExperienceLoop):
         visit = self._visits.get(str(self._labels), 0)
         self._visits[str(self._labels)] = visit + 1
         self._order_seed = order_seed(self.seed, self._labels, visit)
-        describe_data(self.model, experience)
+        describe_data(self.model, experience, label=self._labels[0])
         if visit and self.model.needs_task_labels and not self._warned_of_sharing:
             self._warned_of_sharing = True
             warnings.warn(
@@ -223,13 +226,7 @@ class ContinualStrategy(ExperienceLoop):
             )
 
     def _labels_of(self, experience: Any) -> list[int]:
-        """With a router, a stream without task labels has a task for each experience."""
-        labels = task_labels_in(experience)
-        if self.model.router is None or labels != [0]:
-            return labels
-        stream = experience.origin_stream
-        labelled = isinstance(stream, Sequence) and any(task_labels_in(other) != [0] for other in stream)
-        return labels if labelled else [experience.current_experience]
+        return labels_to_learn(self.model, experience)
 
     def _before_training_epoch(self, **kwargs: Any) -> None:
         watch_current_task(self)

@@ -13,7 +13,7 @@ class TaskMetrics(PluginMetric[dict[str, Any]]):
 
     It emits ``accuracy/mean``, ``accuracy/task_000``, ..., ``forgetting``, ``loss/train`` and ``loss/eval``,
     with the number of tasks learned as the step. What was not measured is not emitted, and is None in
-    ``result``. Evaluation in the middle of a task is ignored.
+    ``result``. Evaluation in the middle of a task is ignored. Experiences may come in any order, and again.
 
     Args:
         stream: The name of the stream whose evaluations count.
@@ -25,29 +25,33 @@ class TaskMetrics(PluginMetric[dict[str, Any]]):
         self.reset()
 
     def reset(self) -> None:
-        self.learned = 0
+        self.order: list[int] = []  # the position in its stream of each experience that was learned
         self.accuracy: dict[int, dict[int, float]] = {}  # by tasks learned, then by task
         self._training = False
         self._losses: dict[int, float] = {}
         self._sums: list[Any] = [0, 0, 0]
 
+    @property
+    def learned(self) -> int:
+        return len(self.order)
+
     def result(self) -> dict[str, Any]:
         """Forgetting is a task's accuracy right after it was learned less its last, averaged over all
         tasks but the last. Forward transfer is its accuracy just before it was learned less that of the
         untrained model, averaged over all tasks but the first."""
-        width = max([self.learned, *(max(row) + 1 for row in self.accuracy.values())])
+        width = 1 + max([-1, *self.order, *map(max, self.accuracy.values())])
         matrix = [[self._at(i + 1, j) for j in range(width)] for i in range(self.learned)]
         return {**self._means(), "accuracy_matrix": matrix}
 
     def _means(self) -> dict[str, float | None]:
-        n = self.learned
-        forgetting = _mean(self._gain(j, n, j + 1) for j in range(n - 1))
+        n, latest = self.learned, {task: step for step, task in enumerate(self.order, 1)}
+        forgetting = _mean(self._gain(task, n, step) for task, step in latest.items() if step < n)
         return {
-            "mean_accuracy": _mean(self._at(n, j) for j in range(n)),
-            "learning_accuracy": _mean(self._at(j + 1, j) for j in range(n)),
+            "mean_accuracy": _mean(self._at(n, task) for task in latest),
+            "learning_accuracy": _mean(self._at(step, task) for task, step in latest.items()),
             "forgetting": forgetting,
             "backward_transfer": None if forgetting is None else 0.0 - forgetting,
-            "forward_transfer": _mean(self._gain(j, 0, j) for j in range(1, n)),
+            "forward_transfer": _mean(self._gain(task, 0, self.order.index(task)) for task in [*latest][1:]),
         }
 
     def before_training_exp(self, strategy: Any) -> None:
@@ -64,8 +68,9 @@ class TaskMetrics(PluginMetric[dict[str, Any]]):
 
     def after_training_exp(self, strategy: Any) -> list[MetricValue]:
         self._training = False
-        self.learned = strategy.experience.current_experience + 1
-        self.accuracy.pop(self.learned, None)
+        # Joint training brings several at once.
+        positions = getattr(strategy.experience, "positions", [strategy.experience.current_experience])
+        self.order += [task for task in positions if task not in self.order] or positions[-1:]
         (loss, count), self._train_sums, self._new_epoch = self._train_sums, [0, 0], True
         return self._values({"loss/train": float(loss) / count if count else None})
 
@@ -94,7 +99,7 @@ class TaskMetrics(PluginMetric[dict[str, Any]]):
         if not losses:
             return []
         result = self._means()
-        loss = _mean(losses.get(task) for task in range(self.learned))
+        loss = _mean(losses.get(task) for task in set(self.order))
         return self._values(
             {"accuracy/mean": result["mean_accuracy"], "forgetting": result["forgetting"], "loss/eval": loss}
         )

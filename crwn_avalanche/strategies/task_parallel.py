@@ -159,8 +159,8 @@ class TaskParallel:
         values = []
         for place, name, value, step in learned.values:
             origin = None if place is None else evaluator.metrics[place]
-            offset = 0 if isinstance(origin, TaskMetrics) else clock.train_iterations
-            values.append(MetricValue(origin, name, value, step + offset))
+            step = origin.learned if isinstance(origin, TaskMetrics) else step + clock.train_iterations
+            values.append(MetricValue(origin, name, value, step))
             evaluator.publish_metric_value(values[-1])
         for logger in evaluator.loggers:
             logger.log_metrics(values)

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from avalanche.core import SupervisedPlugin
 
-from crwn_avalanche.benchmarks.loading import batches_of
+from crwn_avalanche.benchmarks.loading import batches_of, examples_of
 from crwn_avalanche.errors import CRWNError, check_int
 from crwn_avalanche.inference.transfer import blended_context, fit_blend, set_context
 from crwn_avalanche.seeding import derive_seed
@@ -30,13 +30,11 @@ class BlendPlugin(SupervisedPlugin):
             raise CRWNError("BlendPlugin needs the earlier tasks to be finished: use parallel='data'")
 
     def before_training_exp(self, strategy: Any, **kwargs: Any) -> None:
-        model, labels, whole = strategy.model, strategy._labels, strategy.experience.dataset.eval()
+        model, labels = strategy.model, strategy._labels
         new = [t for t in labels if torch.equal(model.task_vector(t), model.task_vector(t, initial=True))]
         known = [label for label in model.task_labels if label not in new]
         for label in new if known else ():
-            data = (
-                whole.subset(whole.targets_task_labels.val_to_idx[label]).eval() if len(labels) > 1 else whole
-            )
+            data = examples_of(strategy.experience, label)
             seed = derive_seed(strategy.seed, "blend", label)
             x, y, *_ = next(iter(batches_of(data, self.examples, seed=seed, device=strategy.device)))
             set_context(model, label, blended_context(model, fit_blend(model, x, y, known)))

@@ -4,6 +4,7 @@ import sys
 from pathlib import Path
 
 import torch
+from avalanche.training.plugins import EvaluationPlugin
 
 import crwn_avalanche as ca
 
@@ -12,7 +13,7 @@ SGD = ca.Recipe(optimizer="sgd", lr=1.0, steps=4)
 
 def run(root, **hardware):
     rotations, digits = ca.RotationMNIST(3, dataset_root=root), ca.SplitDigits(dataset_root=root)
-    options = {"evaluator": None, **hardware}
+    options = {"evaluator": lambda: EvaluationPlugin(ca.TaskMetrics(), loggers=[]), **hardware}
     pooled, local = (ca.FlyNet(encoder=name, units=300) for name in ("pooled", "local"))
     solved = ca.ClosedFormNet(num_classes=2, units=600)
     outcomes = {}
@@ -29,6 +30,7 @@ def run(root, **hardware):
         strategy.train(benchmark.train_stream)
         strategy.eval(benchmark.test_stream)
         outcomes[name] = {"mode": strategy.parallel, "state": strategy.model.state_dict()}
+        outcomes[name]["scores"] = strategy.evaluator.metrics[0].result()
     return outcomes
 
 

@@ -48,6 +48,11 @@ SCENARIOS = {
     "batch-ensemble": lambda: ("data", {"model": ca.BatchEnsembleNet(width=16), "train_steps": 6}),
     "replay": lambda: ("data", {"model": ca.MLP(width=16), "recipe": SGD, "plugins": [ReplayPlugin(12)]}),
     "crwn replay": lambda: ("data", {"model": fly(), "recipe": SGD, "plugins": [ReplayPlugin(200)]}),
+    "data asked for": lambda: ("data", {"model": fly(), "recipe": SGD, "parallel": "data"}),
+    "task asked for": lambda: (
+        "task",
+        {"model": fly(), "train_steps": 3, "plugins": [SupervisedPlugin()], "parallel": "task"},
+    ),
     "own plugin": lambda: ("data", {"model": fly(), "recipe": SGD, "plugins": [Penalty()]}),
 }
 
