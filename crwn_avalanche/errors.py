@@ -38,8 +38,9 @@ def check_choice(name: str, value: object, choices: Collection[str]) -> None:
 
 def suggest(word: object, choices: Collection[str]) -> str:
     """A sentence with the nearest choice, or with all of them."""
-    close = difflib.get_close_matches(str(word), list(choices), n=1, cutoff=0.7)
-    return f"Did you mean {close[0]!r}?" if close else f"Choose from: {', '.join(choices)}."
+    spelled = {choice.lower(): choice for choice in choices}
+    close = difflib.get_close_matches(str(word).lower(), list(spelled), n=1, cutoff=0.7)
+    return f"Did you mean {spelled[close[0]]!r}?" if close else f"Choose from: {', '.join(choices)}."
 
 
 def memory_bytes() -> float:

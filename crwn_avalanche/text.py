@@ -1,4 +1,4 @@
-"""Users' text, made safe for the places where a program would read it as code."""
+"""Text for people: counts, and users' text made safe where a program would read it as code."""
 
 import re
 
@@ -31,3 +31,7 @@ def markdown_safe(text: str) -> str:
 
 def latex_safe(text: str) -> str:
     return "".join(_LATEX.get(sign, sign) for sign in " ".join(text.split()))
+
+
+def counted(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'s' * (number != 1)}"

@@ -70,7 +70,12 @@ def test_flags_take_their_keys_types(tmp_path):
         ("seed: 1\nseed: 2", "'seed' is given twice, on lines 1 and 2"),
         ("recipe: {lr: 1, lr: 2}", "'lr' is given twice"),
         ("sead: 1", "unknown key sead. Did you mean 'seed'"),
-        ("model: {expansoin: 1}", "model.expansoin. Did you mean 'expansion'"),
+        ("model: {expansoin: 1}", "model.expansoin for FlyNet. Did you mean 'expansion'"),
+        ("epochs: 1", "Did you mean 'recipe.epochs'"),
+        ("model: mlp", "Did you mean 'MLP'"),
+        ("recipe: {lr:1}", "space after the colon"),
+        ("seed:1", "with the space"),
+        ("data: photos", r"^(?!.*DatasetTasks).*name: FolderTasks, path"),
         ("model: FlyNett", "Did you mean 'FlyNet'"),
         ("model: os.system", "not a ContinualModel"),
         ("strategy: EWC", "strategy.ewc_lambda is missing"),
@@ -114,3 +119,8 @@ def test_help_does_not_import_torch():
     done = subprocess.run(command, capture_output=True, text=True, check=True)
     assert "--data_root" in done.stdout
     assert "crwn_avalanche.cli" in done.stderr and "torch" not in done.stderr
+
+
+def test_the_subpackages_come_with_the_package():
+    code = "import crwn_avalanche as crwn; print(crwn.analysis.phylogeny.__name__)"
+    assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "phylogeny"

@@ -109,3 +109,9 @@ def test_validation_and_checkpoints_have_the_routers_last_task(benchmark, tmp_pa
     assert loaded.model.router.task_labels == [0, 1] and same_state(loaded.model, module.model)
     with pytest.raises(CRWNError, match="router needs task labels"):
         fit_stream(module, StreamDataModule(SplitDigits(sample=True), position=1), start=1, **QUIET)
+
+
+def test_fit_stream_warns_of_nothing_that_is_our_doing(tiny_root, recwarn):
+    data = StreamDataModule(RotationMNIST(1, dataset_root=tiny_root))
+    fit_stream(CRWNModule(FlyNet(expansion=1)), data, max_steps=1, **QUIET)
+    assert [str(w.message) for w in recwarn if issubclass(w.category, UserWarning)] == []

@@ -6,9 +6,11 @@ import numpy as np
 import pytest
 import torch
 from PIL import Image
+from support import results_of, same_state
 
 import crwn_avalanche as crwn
 from crwn_avalanche import CRWNError, FolderTasks
+from crwn_avalanche.cli import main
 from crwn_avalanche.data import folders
 
 TASKS = {"task 2": ["cat", "élan"], "task 10": ["cat", "dog", "train"]}
@@ -193,3 +195,38 @@ def test_pngs_of_rotation_mnist_train_exactly_as_the_built_in_stream(tiny_root, 
         test = benchmark.data.test[1]
         results.append((model(everything(test), 1).tolist(), test.targets.tolist(), model.metadata))
     assert results[0] == results[1]
+
+
+def test_a_run_is_extended_by_a_new_folder(root, tmp_path, capsys):
+    def run(out, *flags):
+        data = ["--data=FolderTasks", f"--data.path={root}", "--recipe.steps=3", "--report=false"]
+        return main(["run", "naive", "--strategy=CRWN", "--model=NeuroModNet", *data, f"--out={out}", *flags])
+
+    parts, whole = tmp_path / "parts", tmp_path / "whole"
+    assert run(parts) == 0
+    write(root, tasks={"task 1": ["cat", "dog"]})
+    assert run(parts, "--resume") == 1
+    assert "'task 1' stands where it learned 'task 2'" in capsys.readouterr().err
+    (root / "task 1").rename(root / "task 11")
+    assert run(parts, "--resume") == run(whole) == 0
+    assert results_of(parts, timings=False) == results_of(whole, timings=False)
+    assert same_state(crwn.load(parts), crwn.load(whole)) and crwn.load(parts).task_labels == [0, 1, 2]
+    write(root, tasks={"task 2": ["cat"]}, count=6)
+    assert run(parts, "--resume") == 1 and "the examples" in capsys.readouterr().err
+
+
+def test_training_on_other_data_spares_the_old_tasks_or_warns(root, tmp_path):
+    def train(experience):
+        crwn.CRWN(model=model, train_steps=3, evaluator=None).train(experience)
+
+    model = crwn.FlyNet((1, 6, 8), 5)
+    train(FolderTasks(root).train_stream)
+    before = crwn.predict(model, root / "task 2", "task 2")
+    write(root, tasks={"task 11": ["ant", "cat"]})  # the new class moves every other one's output
+    train(FolderTasks(root).train_stream[-1])
+    assert crwn.predict(model, root / "task 2", "task 2") == before
+    assert {each.class_name for each in crwn.predict(model, root, "task 11")} <= {"ant", "cat"}
+    with pytest.warns(UserWarning, match="has learned 'task 2', and trains over it"):
+        train(FolderTasks(root / "task 11").train_stream)
+    with pytest.warns(UserWarning, match="predict and export will apply the model's"):
+        train(FolderTasks(root, mean=0.5).train_stream[-1])

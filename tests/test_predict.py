@@ -8,7 +8,7 @@ import torch
 from PIL import Image
 
 import crwn_avalanche as crwn
-from crwn_avalanche import CRWNError, predict
+from crwn_avalanche import CRWNError, FlyNet, predict
 from crwn_avalanche.cli import main
 from crwn_avalanche.inference.predict import predict_command
 
@@ -150,3 +150,12 @@ def test_from_a_config_to_a_prediction_by_commands(root, tmp_path, capsys, data,
     assert main(["predict", out, str(image), "--task", task, "--format", "json"]) == 0
     (row,) = json.loads(capsys.readouterr().out)
     assert (row["class"], row["task"]) == ("=cat", task)
+
+
+@pytest.mark.parametrize("images", [torch.zeros(1, 28, 28), [torch.zeros(1, 28, 28)], Image.new("L", (9, 9))])
+def test_predict_takes_paths_only(images):
+    model = FlyNet(expansion=1)
+    model.add_task(0)
+    model.metadata["preprocessing"] = {"shape": [1, 28, 28], "mean": [0.5], "std": [0.5]}
+    with pytest.raises(CRWNError, match="takes the paths"):
+        predict(model, images)

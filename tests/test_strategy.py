@@ -359,3 +359,19 @@ def test_metrics_follow_experiences_that_come_out_of_order_or_again(benchmark):
 def test_one_device_and_several_cannot_both_be_asked_for():
     with pytest.raises(CRWNError, match="accelerator and devices"):
         CRWN(device="cuda", devices=2)
+
+
+def test_a_model_without_tasks_says_why_it_cannot_train(tiny_root):
+    from avalanche.training import Naive
+
+    model = FlyNet(expansion=1)
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+    strategy = Naive(model=model, optimizer=optimizer, train_mb_size=128, evaluator=None)
+    with pytest.raises(CRWNError, match="no task to train"):
+        strategy.train(RotationMNIST(1, dataset_root=tiny_root).train_stream[0])
+
+
+@pytest.mark.parametrize("labels", ["10°", ["10°", "20°"], 0.5])
+def test_task_labels_are_numbers(labels):
+    with pytest.raises(CRWNError, match="whole number"):
+        FlyNet(expansion=1)(torch.zeros(2, 1, 28, 28), labels)

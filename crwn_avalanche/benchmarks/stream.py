@@ -1,6 +1,7 @@
 """A stream of tasks as an Avalanche benchmark."""
 
 import dataclasses
+import warnings
 from collections.abc import Sequence
 from typing import Any
 
@@ -116,10 +117,35 @@ def describe_data(
     label = experience.task_label if label is None else label
     if model.router is not None and not any(data.labels):  # then each experience is a task
         data = dataclasses.replace(data, task_labels=None)
-    for key, value in data.metadata(label).items():
+    new = data.metadata(label)
+    _spare_old_tasks(model, new, label)
+    for key, value in new.items():
         if key.startswith("task_"):
             model.metadata.setdefault(key, {}).update(value)
         else:
             model.metadata[key] = value
     # A task from another model had its own names for the classes.
     model.metadata.get("task_class_names", {}).pop(str(label), None)
+
+
+def _spare_old_tasks(model: ContinualModel, new: dict[str, Any], label: int) -> None:
+    """Data other than the model has learned from must not change its tasks unnoticed."""
+    if not model.needs_task_labels or not model.tasks:
+        return
+    old = model.metadata
+    if old.get("class_names", new["class_names"]) != new["class_names"]:
+        for known in model.task_labels:
+            old.setdefault("task_class_names", {}).setdefault(str(known), old["class_names"])
+    was, now = (names.get("task_names", {}).get(str(label)) for names in (old, new))
+    if model.has_task(label) and None not in (was, now) and was != now:
+        warnings.warn(
+            f"the task {now!r} has the label {label}, under which the model has learned {was!r}, and trains "
+            "over it. To add a task, put it after the old ones in one benchmark, and train on it alone.",
+            stacklevel=2,
+        )
+    if old["preprocessing"] != new["preprocessing"] and new["preprocessing"].get("pixels", True):
+        warnings.warn(
+            f"this data has the preprocessing {new['preprocessing']}, but predict and export will apply the "
+            f"model's, {old['preprocessing']}. Give the benchmark that size, mean and std.",
+            stacklevel=2,
+        )

@@ -4,7 +4,7 @@ import hashlib
 import json
 import math
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
 import torch
@@ -35,18 +35,13 @@ def build_stream(
     if transforms is not None:
         tasks = _transform(tasks, transforms, options.seed, preprocessing.shape)
 
-    digest = hashlib.sha256(
-        json.dumps([class_names, preprocessing.to_json(), options.return_task_id]).encode()
-    )
     budget = options.memory_mb * 2**20
     splits: dict[str, list[TaskData]] = {}
     for split in ("test", "valid", "train"):  # tests are read after every task, so they get memory first
-        for task, parts in tasks.items():
+        for parts in tasks.values():
             if (part := parts.get(split)) is None:
                 continue
             targets = _targets(part, class_names, options)
-            digest.update(json.dumps([task, split, part.source.digest]).encode())
-            digest.update(part.rows.tobytes() + targets.numpy().tobytes())
             data: TaskData = StreamedTask(part, targets, preprocessing)
             if 4 * len(targets) * math.prod(preprocessing.shape) <= budget:
                 data = KeptTask(part, targets, preprocessing)
@@ -60,10 +55,24 @@ def build_stream(
         input_shape=preprocessing.shape,
         task_names=list(tasks),
         class_names=class_names,
-        fingerprint=digest.hexdigest()[:16],
+        fingerprints=list(_fingerprints(tasks, class_names, preprocessing, options)),
         preprocessing=preprocessing.to_json(),
         task_labels=None if options.return_task_id else [0] * len(tasks),
     )
+
+
+def _fingerprints(
+    tasks: Tasks, class_names: Sequence[str], preprocessing: Preprocessing, options: Options
+) -> Iterator[str]:
+    """A task's digest does not depend on later ones, so that a run can be extended by a new task."""
+    digest = hashlib.sha256(
+        json.dumps([class_names, preprocessing.to_json(), options.return_task_id]).encode()
+    )
+    for task, parts in tasks.items():
+        for split, part in sorted(parts.items()):
+            digest.update(json.dumps([task, split, part.source.digest]).encode())
+            digest.update(part.rows.tobytes() + _targets(part, class_names, options).numpy().tobytes())
+        yield digest.hexdigest()[:16]
 
 
 def _complete(task: str, parts: dict[str, Part], options: Options) -> dict[str, Part]:

@@ -112,7 +112,7 @@ class _Source:
             input_shape=shape,
             task_names=task_names,
             class_names=[str(label) for label in range(self.num_classes)],
-            fingerprint=hashlib.sha256(identity.encode()).hexdigest()[:16],
+            fingerprints=[hashlib.sha256(identity.encode()).hexdigest()[:16]] * len(task_names),
             preprocessing={"shape": list(shape), "mean": [MEAN], "std": [DEVIATION]},
             task_labels=task_labels,
         )

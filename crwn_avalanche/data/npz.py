@@ -126,7 +126,8 @@ def _read_file(path: Path, options: Options) -> Tasks:
             inputs = arrays["x"]
             # An array in Fortran order has no rows on disk.
             values = inputs.load() if inputs.by_column else inputs
-            source = ArraySource(values, arrays["y"].load(), options, inputs.where)
+            labels = as_labels(arrays["y"].load(), arrays["y"].where)
+            source = ArraySource(values, labels, options, inputs.where)
             if "task" not in arrays:
                 tasks.setdefault(name, {})[split] = Part.whole(source)
                 continue

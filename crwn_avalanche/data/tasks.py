@@ -70,7 +70,8 @@ class TaskStream:
         name: What the data is called in results.
         task_names: A name for each experience.
         class_names: A name for each class, over all tasks.
-        fingerprint: A digest that, with the task names, tells whether two streams hold the same examples.
+        fingerprints: For each experience, a digest that, with the task names, tells whether two streams hold
+            the same examples up to there.
         preprocessing: How a file becomes a model's input, as JSON values.
         task_labels: The label of each experience; by default its position.
     """
@@ -82,7 +83,7 @@ class TaskStream:
     input_shape: tuple[int, ...]
     task_names: Sequence[str]
     class_names: Sequence[str]
-    fingerprint: str
+    fingerprints: Sequence[str]
     preprocessing: dict[str, Any]
     task_labels: Sequence[int] | None = None
 
@@ -90,8 +91,18 @@ class TaskStream:
     def labels(self) -> list[int]:
         return list(range(len(self.train)) if self.task_labels is None else self.task_labels)
 
+    @property
+    def fingerprint(self) -> str:
+        return self.fingerprints[-1]
+
+    def begins_with(self, task_names: Sequence[str], fingerprint: str) -> bool:
+        count = len(task_names)
+        return (
+            list(self.task_names[:count]) == list(task_names) and self.fingerprints[count - 1] == fingerprint
+        )
+
     def first(self, count: int) -> "TaskStream":
-        per_task = ("train", "test", "valid", "task_names", "task_labels")
+        per_task = ("train", "test", "valid", "task_names", "task_labels", "fingerprints")
         kept = {name: value[:count] for name in per_task if (value := getattr(self, name)) is not None}
         return dataclasses.replace(self, **kept)
 

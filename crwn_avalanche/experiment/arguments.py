@@ -39,15 +39,20 @@ def parameters_of(function: Callable) -> dict[str, inspect.Parameter]:
 
 
 def checked(
-    values: Mapping[str, Any], parameters: Mapping[str, inspect.Parameter], prefix: str, folder: Path
+    values: Mapping[str, Any],
+    parameters: Mapping[str, inspect.Parameter],
+    prefix: str,
+    folder: Path,
+    owner: str = "",
 ) -> dict[str, Any]:
-    """``values`` in their parameters' types, with paths made absolute from ``folder``."""
+    """``values`` in the types of ``owner``'s parameters, with paths made absolute from ``folder``."""
     result = {}
     for key, value in values.items():
         if key not in parameters:
-            raise CRWNError(
-                f"unknown key {prefix}{key}. {suggest(key, parameters) if parameters else ''}".strip()
-            )
+            advice = suggest(key, parameters) if parameters else "It takes no keys."
+            if ":" in str(key):
+                advice = "Put a space after the colon."
+            raise CRWNError(f"unknown key {prefix}{key}{owner and f' for {owner}'}. {advice}")
         members = _members(parameters[key].annotation)
         if Path in members and isinstance(value, str) and value != "null":
             base = Path.cwd() if isinstance(value, Flag) else folder

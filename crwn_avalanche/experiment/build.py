@@ -117,7 +117,7 @@ def _section(config: Config, section: str, default: str) -> dict[str, Any]:
         if issubclass(target, ContinualStrategy):
             parameters["router"] = inherited["router"]
     parameters = {name: p for name, p in parameters.items() if name not in _SUPPLIED[section]}
-    arguments = checked(given, parameters, f"{section}.", config.folder)
+    arguments = checked(given, parameters, f"{section}.", config.folder, str(values["name"]))
     return {"name": str(values["name"]), **with_defaults(arguments, parameters, f"{section}.")}
 
 
@@ -151,4 +151,7 @@ def _find(section: str, name: object) -> Any:
         if _FITS[section](getattr(home, attribute, None)):
             return getattr(home, attribute)
     choices = [key for home in homes for key in dir(home) if _FITS[section](getattr(home, key))]
-    raise CRWNError(f"{section}.name cannot be {name!r}. {suggest(name, choices)}")
+    advice = suggest(name, [key for key in choices if key != "DatasetTasks"])  # that takes Python objects
+    if section == "data":
+        advice += " A folder of images is given as data: {name: FolderTasks, path: ...}."
+    raise CRWNError(f"{section}.name cannot be {name!r}. {advice}")

@@ -14,6 +14,13 @@ from crwn_avalanche.storage.files import check_version
 
 FORMAT_VERSION = 1
 SECTIONS = ("strategy", "model", "data", "recipe")
+# Keys that people expect at the top.
+_MISPLACED = {
+    **{key: f"recipe.{key}" for key in ("epochs", "steps", "lr", "batch_size", "optimizer")},
+    "router": "strategy.router",
+    "backbone": "model.backbone",
+    "encoder": "model.encoder",
+}
 
 _PACKAGE = Path(__file__).parent.parent
 # Inside the package once it is installed, beside it in a checkout.
@@ -88,6 +95,8 @@ def read_config(path: Path, overrides: Mapping[str, str] | None = None) -> Confi
         values[section] = {"name": given} if isinstance(given, str) else {} if given is None else given
     for key, text in (overrides or {}).items():
         _override(values, key, Flag(text))
+    if key := next((key for key in _MISPLACED if key in values), ""):
+        raise CRWNError(f"unknown key {key}. Did you mean '{_MISPLACED[key]}'?")
     folder = Path.cwd() if path.is_relative_to(SHIPPED) else path.absolute().parent
     config = Config(**checked(values, parameters_of(Config), "", folder))
     config.folder = folder

@@ -10,6 +10,7 @@ from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
 from rich.table import Table
 
 from crwn_avalanche.experiment.tables import amount, percent
+from crwn_avalanche.text import counted
 
 
 def plain_console() -> Console:
@@ -30,7 +31,7 @@ def progress_bar(name: str, tasks: int, done: int) -> Iterator[Callable[[int, fl
 
         def update(learned: int, seconds_left: float, accuracy: float | None) -> None:
             left = datetime.timedelta(seconds=round(seconds_left))
-            text = f"task {learned}/{tasks}, {percent(accuracy)}%, {left} left"
+            text = f"task {learned}/{tasks}, {percent(accuracy)}% on it, {left} left"
             bar.update(row, completed=learned, status=text)
             if not console.is_terminal:
                 console.print(f"{name}: {text}")
@@ -45,7 +46,7 @@ def print_results(results: dict[str, Any]) -> None:
     data = results["data"]
     for row in (
         ("run", results["name"]),
-        ("data", f"{data['name']}, {data['tasks']} tasks, {data['split']} split"),
+        ("data", f"{data['name']}, {counted(data['tasks'], 'task')}, {data['split']} split"),
         ("mean accuracy, %", percent(results["mean_accuracy"])),
         ("learning accuracy, %", percent(results["learning_accuracy"])),
         ("forgetting, points", percent(results["forgetting"])),

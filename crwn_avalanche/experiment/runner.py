@@ -6,7 +6,6 @@ import importlib.metadata
 import platform
 import statistics
 import time
-import warnings
 from pathlib import Path
 from typing import Any
 
@@ -23,6 +22,7 @@ from crwn_avalanche.report.plugin import GeometryPlugin
 from crwn_avalanche.storage.checkpoint import Checkpoint
 from crwn_avalanche.storage.files import write_atomically
 from crwn_avalanche.strategies.hardware import gather, on_rank_zero, stop_other_ranks
+from crwn_avalanche.strategies.plugins import without_loggers
 
 _LIBRARIES = ("crwn-avalanche", "torch", "torchvision", "lightning", "avalanche-lib", "numpy")
 
@@ -31,7 +31,7 @@ _LIBRARIES = ("crwn-avalanche", "torch", "torchvision", "lightning", "avalanche-
 class _Progress:
     """What a checkpoint holds of the run beyond the strategy."""
 
-    fingerprint: str
+    fingerprint: str = ""
     task_names: list[str] = dataclasses.field(default_factory=list)
     train_seconds: float = 0.0
     eval_seconds: float = 0.0
@@ -48,7 +48,7 @@ class Run:
         self.model = build.build_model(config, self.benchmark)
         self.config = build.with_recipe(config, self.model)
         self.tasks = self.benchmark.n_experiences
-        self.progress = _Progress(self.benchmark.data.fingerprint)
+        self.progress = _Progress()
         self.board: Board | None = None
         self.figures: GeometryPlugin | None = None
 
@@ -57,8 +57,7 @@ class Run:
     ) -> dict[str, Any] | None:
         """Returns the results, on rank 0."""
         self.folder = folder
-        with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", "No loggers specified")
+        with without_loggers():
             self.strategy = build.build_strategy(self.config, self.model)
         (self.metrics,) = self.strategy.evaluator.metrics
         fabric = self.strategy.fabric
@@ -79,11 +78,16 @@ class Run:
             raise CRWNError(
                 f"{folder} has learned {len(task_names)} tasks already, and tasks is now {self.tasks}"
             )
-        if (fingerprint, task_names) != (
-            self.benchmark.data.fingerprint,
-            self.benchmark.task_names[: len(task_names)],
-        ):
-            raise CRWNError(f"{folder} holds a run on other data: the examples or the tasks have changed")
+        for old, new in zip(task_names, self.benchmark.task_names, strict=False):
+            if old != new:
+                raise CRWNError(
+                    f"{folder} holds a run on other data: the task {new!r} stands where it learned {old!r}. "
+                    "New tasks must come last"
+                )
+        if not self.benchmark.data.begins_with(task_names, fingerprint):
+            raise CRWNError(
+                f"{folder} holds a run on other data: the examples, the classes or the image size have changed"
+            )
 
     def _claim(self, resume: bool, overwrite: bool) -> bool:
         """Whether there is a checkpoint to go on from."""
@@ -112,9 +116,10 @@ class Run:
             self.figures = GeometryPlugin(self.board.writer)
             self.strategy.plugins.append(self.figures)
         if self.config.data.get("sample"):
+            whole = "crwn run local-10d" if self.config.name == "sample" else "--data.sample false"
             plain_console().print(
                 "This is a sample of MNIST (6,000 training and 1,000 test digits), so accuracy is lower than "
-                "on all of it. For that: crwn run local-10d"
+                f"on all of it. For that: {whole}"
             )
 
     @property
@@ -139,6 +144,7 @@ class Run:
                 progress.train_seconds += self._training_clock() - start
                 self._evaluate()
                 progress.task_names = self.benchmark.task_names[:learned]
+                progress.fingerprint = self.benchmark.data.fingerprints[learned - 1]
                 progress.event_sizes = self.board.sizes() if self.board else {}
                 self.strategy._save(self.folder, extra=dataclasses.asdict(progress))
                 if update:
@@ -203,7 +209,7 @@ class Run:
             "published_deviation": config.published_deviation,
             "data": {
                 "name": data.name,
-                "fingerprint": data.fingerprint,
+                "fingerprint": self.progress.fingerprint,
                 "tasks": self.tasks,
                 "split": config.split,
                 "sample": bool(config.data.get("sample")),

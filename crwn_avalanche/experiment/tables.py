@@ -8,7 +8,7 @@ from typing import Any
 from crwn_avalanche.errors import CRWNError
 from crwn_avalanche.experiment.results import read_results, write_csv
 from crwn_avalanche.storage.files import read_json, write_atomically
-from crwn_avalanche.text import latex_safe, markdown_safe, spreadsheet_safe
+from crwn_avalanche.text import counted, latex_safe, markdown_safe, spreadsheet_safe
 
 FORMAT_VERSION = 1
 MISSING = "–"
@@ -38,7 +38,8 @@ class Row:
     def data(self) -> str:
         described = (run["data"] for run in self.runs)
         texts = (
-            f"{d['name']}, {d['tasks']} tasks" + ", validation" * (d["split"] != "test") for d in described
+            f"{d['name']}, {counted(d['tasks'], 'task')}" + ", validation" * (d["split"] != "test")
+            for d in described
         )
         return " / ".join(dict.fromkeys(texts))
 

@@ -72,7 +72,10 @@ def read_yaml(path: Path) -> dict[str, Any]:
     except ValueError as error:
         raise CRWNError(f"{path}: {error}") from None
     if not isinstance(document, dict):
-        raise CRWNError(f"{path} " + ("is empty" if document is None else "must hold lines of `key: value`"))
+        raise CRWNError(
+            f"{path} "
+            + ("is empty" if document is None else "must hold lines of `key: value`, with the space")
+        )
     return document
 
 

@@ -4,9 +4,10 @@ import csv
 import dataclasses
 import json
 import math
+import os
 import sys
 import unicodedata
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -66,7 +67,7 @@ def predict(
     if model.needs_task_labels and not model.tasks:
         raise CRWNError("the model has learned no task yet")
     label = None if task is None else find_task(model, task)
-    files = _files([images] if isinstance(images, Path | str) else images)
+    files = _files(images)
     predictions = []
     with evaluating(model):
         for start in range(0, len(files), _BATCH):
@@ -81,7 +82,15 @@ def predict(
     return predictions
 
 
-def _files(images: Sequence[Path | str]) -> list[Path]:
+def _files(images: Any) -> list[Path]:
+    if not isinstance(images, Iterable) or isinstance(images, str | Tensor):
+        images = [images]
+    images = list(images)
+    if others := [type(image).__name__ for image in images if not isinstance(image, os.PathLike | str)]:
+        raise CRWNError(
+            f"predict takes the paths of files or folders, not a {others[0]}. For tensors, call "
+            "model(x, task_label)."
+        )
     files = []
     for path in (Path(image).expanduser() for image in images):
         found = find_files(path) if path.is_dir() else [path]

@@ -1,5 +1,6 @@
 """A whole stream under Lightning."""
 
+import warnings
 from typing import Any
 
 from lightning.pytorch import Trainer
@@ -23,7 +24,7 @@ def fit_stream(
         raise CRWNError(f"start is {start}, but the stream has {last + 1} experiences")
     for position in range(last if datamodule.joint else start, last + 1):
         datamodule.position = position
-        arguments = {"devices": 1, **trainer_args}
+        arguments = {"devices": 1, "enable_model_summary": False, **trainer_args}
         if not {"max_steps", "max_epochs"} & arguments.keys():
             steps = module.recipe.steps
             arguments["max_steps"] = steps * len(datamodule.task_labels) if steps else -1
@@ -31,5 +32,8 @@ def fit_stream(
         if callable(arguments.get("callbacks")):
             arguments["callbacks"] = arguments["callbacks"]()
         trainer = Trainer(**arguments)
-        trainer.fit(module, datamodule=datamodule)
+        with warnings.catch_warnings():  # both are about choices of ours, which the user cannot change
+            warnings.filterwarnings("ignore", "You have overridden `transfer_batch_to_device`")
+            warnings.filterwarnings("ignore", "Total length of `list` across ranks is zero")
+            trainer.fit(module, datamodule=datamodule)
     return trainer

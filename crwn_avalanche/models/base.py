@@ -178,12 +178,16 @@ class ContinualModel(TaskModule):
         if task_labels is None:
             if len(self.tasks) > 1:
                 raise CRWNError(
-                    "this model knows several tasks and has no router: call model(x, task_labels)"
+                    "this model knows several tasks and has no router: call model(x, task_labels). Plugins "
+                    "that give no task labels, such as EWC, need a model that takes none, such as MLP."
                 )
             task_labels = next(iter(self.task_labels), 0)
-        if not isinstance(task_labels, Iterable):
+        if isinstance(task_labels, str) or not isinstance(task_labels, Iterable):
             return self._logits(features, task_labels)
-        labels = torch.as_tensor(task_labels)
+        try:
+            labels = torch.as_tensor(task_labels)
+        except (TypeError, ValueError, RuntimeError):
+            raise CRWNError(f"task labels must be whole numbers, not {task_labels!r:.80}") from None
         if labels.ndim and labels.shape != features.shape[:1]:
             raise CRWNError(f"got task labels of shape {tuple(labels.shape)} for {len(features)} inputs")
         present = labels.unique().tolist()
@@ -195,7 +199,11 @@ class ContinualModel(TaskModule):
 
     def _logits(self, features: Tensor, label: int) -> Tensor:
         if not self.has_task(label):
-            return self.placeholder.new_zeros(len(features), self.num_classes)
+            logits = self.placeholder.new_zeros(len(features), self.num_classes)
+            if self.training and not self.tasks and torch.is_grad_enabled():
+                logits.requires_grad_().register_hook(_refuse_training)
+                return logits.clone()  # no leaf, which could not be changed in place
+            return logits
         return self.forward_task(features, self.task(label))
 
     def _prepare_task(self, label: int, stored: Mapping[str, Tensor]) -> None:
@@ -208,6 +216,13 @@ class ContinualModel(TaskModule):
         if self.router is not None:  # its tasks are made where the stored tensors lie
             self.router.to(self.device)
         return result
+
+
+def _refuse_training(gradient: Tensor) -> None:
+    raise CRWNError(
+        "the model has no task to train. Use one of this package's strategies, such as CRWN(model=...), or "
+        "in a loop of your own call model.add_task(label) before you build the optimiser."
+    )
 
 
 def start_training(model: ContinualModel, labels: Sequence[int]) -> list[nn.Parameter]:

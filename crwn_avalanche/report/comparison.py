@@ -12,8 +12,9 @@ from crwn_avalanche.errors import CRWNError, NotApplicable
 from crwn_avalanche.experiment.tables import Row, read_comparison, summarize, table_cells, table_notes
 from crwn_avalanche.report import geometry
 from crwn_avalanche.report.gallery import Gallery, Page, Section, matrix_rows
-from crwn_avalanche.report.run import cost_card, counted, curves_card, mean_so_far, published, run_page
+from crwn_avalanche.report.run import cost_card, curves_card, mean_so_far, published, run_page
 from crwn_avalanche.report.sources import Run
+from crwn_avalanche.text import counted
 
 _JOINS_NAMED = 8
 

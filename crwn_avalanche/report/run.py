@@ -9,6 +9,7 @@ from crwn_avalanche.report import figures
 from crwn_avalanche.report.experiments import experiments
 from crwn_avalanche.report.gallery import Card, Gallery, Page, Section, Tile, matrix_rows
 from crwn_avalanche.report.sources import Run
+from crwn_avalanche.text import counted
 
 
 def run_page(run: Run, gallery: Gallery, *, alone: bool = True) -> Page:
@@ -41,10 +42,6 @@ def run_page(run: Run, gallery: Gallery, *, alone: bool = True) -> Page:
         sections=[accuracy, *experiments(run, gallery)],
         facts=_facts(results),
     )
-
-
-def counted(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'s' * (number != 1)}"
 
 
 def published(results: Mapping[str, Any]) -> float | None:

@@ -61,10 +61,7 @@ class Run:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore", UserWarning)  # the run itself has said which files it left out
             data = build_benchmark(config, download=False).data
-        names = self.results["task_names"]
-        if (data.fingerprint, list(data.task_names[: len(names)])) != (
-            self.results["data"]["fingerprint"],
-            names,
-        ):
+        learned = self.results["task_names"][: len(self.accuracy)]
+        if not data.begins_with(learned, self.results["data"]["fingerprint"]):
             raise CRWNError("it has changed since the run")
-        return data
+        return data.first(len(self.results["task_names"]))

@@ -103,8 +103,8 @@ def _check_fit(model: ContinualModel, about: dict[str, Any], path: Path) -> None
     if about["fixed"] != _fixed_digest(model):
         raise CRWNError(
             f"{path} was learned on other fixed matrices (of a {about['model']}) than those of this "
-            f"{type(model).__name__} with seed {model.seed}. Both need the same seed, input shape, number of "
-            "classes and size, and shared weights must not have trained since."
+            f"{type(model).__name__} with seed {model.seed}. Both need the same seed, encoder, input shape, "
+            "number of classes and size, and shared weights must not have trained since."
         )
     theirs, ours = about["preprocessing"], model.metadata.get("preprocessing")
     if theirs and ours and theirs != ours:

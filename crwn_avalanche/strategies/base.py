@@ -23,7 +23,7 @@ from crwn_avalanche.seeding import derive_seed, seeded, using_threads
 from crwn_avalanche.storage.checkpoint import Checkpoint
 from crwn_avalanche.strategies import hardware
 from crwn_avalanche.strategies.loop import ExperienceLoop
-from crwn_avalanche.strategies.plugins import forget_watched, is_observer, watch_current_task
+from crwn_avalanche.strategies.plugins import forget_watched, is_observer, watch_current_task, without_loggers
 from crwn_avalanche.strategies.state import resume_strategy, save_strategy
 from crwn_avalanche.strategies.task_parallel import TaskParallel, choose_mode
 
@@ -94,7 +94,7 @@ class ContinualStrategy(ExperienceLoop):
             accelerator, devices = torch.device(device).type, [torch.device(device).index or 0]
         self.fabric = fabric or hardware.start_fabric(accelerator, devices, num_nodes, precision)
         plugins = [p for p in plugins or [] if self.fabric.is_global_zero or not is_observer(p)]
-        with hardware.avalanche_unaware():
+        with hardware.avalanche_unaware(), without_loggers():
             super().__init__(
                 model=model.to(self.fabric.device),
                 optimizer=optimizer or self.recipe.make_optimizer([model.placeholder]),

@@ -1,5 +1,8 @@
 """What the loop has to know about Avalanche's plugins."""
 
+import contextlib
+import warnings
+from collections.abc import Iterator
 from typing import Any
 
 from avalanche.training.plugins import EarlyStoppingPlugin, EvaluationPlugin, LRSchedulerPlugin
@@ -52,3 +55,11 @@ def watch_current_task(strategy: Any) -> None:
 def _watched(strategy: Any) -> list[str]:
     starts = tuple(p.metric_key for p in strategy.plugins if isinstance(p, EarlyStoppingPlugin))
     return [key for key in strategy.evaluator.last_metric_results if key.startswith(starts)] if starts else []
+
+
+@contextlib.contextmanager
+def without_loggers() -> Iterator[None]:
+    """Avalanche warns of every evaluator that has no logger, even of the one it makes for ``None``."""
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "No loggers specified")
+        yield
