@@ -18,6 +18,10 @@ import crwn_avalanche as ca
 SGD = ca.Recipe(optimizer="sgd", lr=0.05, momentum=0.5, epochs=2)
 
 
+class Idle(SupervisedPlugin):
+    """A user's plugin, of which the strategy cannot know that it keeps nothing."""
+
+
 class Penalty(SupervisedPlugin):
     def before_backward(self, strategy, **kwargs):
         strategy.loss = strategy.loss + 0.1 * sum(p.square().sum() for p in strategy.model.task_parameters(0))
@@ -51,7 +55,7 @@ SCENARIOS = {
     "data asked for": lambda: ("data", {"model": fly(), "recipe": SGD, "parallel": "data"}),
     "task asked for": lambda: (
         "task",
-        {"model": fly(), "train_steps": 3, "plugins": [SupervisedPlugin()], "parallel": "task"},
+        {"model": fly(), "train_steps": 3, "plugins": [Idle()], "parallel": "task"},
     ),
     "own plugin": lambda: ("data", {"model": fly(), "recipe": SGD, "plugins": [Penalty()]}),
 }
