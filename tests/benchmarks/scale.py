@@ -13,9 +13,10 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 
-def run(root, *flags):
+def run(root, *flags, out=None):
     """Training seconds, and peak memory in MiB."""
-    with tempfile.TemporaryDirectory() as out:
+    with tempfile.TemporaryDirectory() as scratch:
+        out = out or scratch
         command = [sys.executable, "-m", "crwn_avalanche", "run", "paper/flynet-10d", "--evaluate=current"]
         process = subprocess.Popen(
             [*command, f"--data_root={root}", f"--out={out}", *flags], stdout=subprocess.DEVNULL
@@ -26,14 +27,20 @@ def run(root, *flags):
 
 
 def processes(root, steps):
-    flags = f"--recipe.steps={steps}", "--report=false"
-    one, two = (run(root, *flags, f"--devices={count}")[0] for count in (1, 2))
-    print(f"36 tasks: one process {one:.1f} s, two {two:.1f} s, {one / two:.2f} times as fast")
-    with ThreadPoolExecutor() as pool:
-        apart = max(seconds for seconds, _ in pool.map(lambda _: run(root, *flags, "--tasks=18"), range(2)))
-    print(
-        f"this machine's ceiling, two separate runs of 18 tasks: {apart:.1f} s, {one / apart:.2f} times as fast"
-    )
+    """The runs take turns, six tasks at a time, so that a busy minute falls on them alike."""
+    flags, apart = (f"--recipe.steps={steps}", "--report=false", "--resume"), 0
+    with tempfile.TemporaryDirectory() as scratch, ThreadPoolExecutor() as pool:
+        for tasks in range(6, 37, 6):
+            one, two = (
+                run(root, *flags, f"--tasks={tasks}", f"--devices={n}", out=Path(scratch, str(n)))[0]
+                for n in (1, 2)
+            )
+            apart += max(pool.map(lambda _: run(root, *flags, "--tasks=3")[0], range(2)))
+            print(
+                f"{tasks} tasks: one process {one:.1f} s, two {two:.1f} s, separate {apart:.1f} s", flush=True
+            )
+    print(f"two processes are {one / two:.2f} times as fast as one")
+    print(f"this machine's ceiling, two separate runs that never wait for each other: {one / apart:.2f}")
 
 
 def memory(root, steps):
