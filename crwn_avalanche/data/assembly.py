@@ -55,23 +55,21 @@ def build_stream(
         input_shape=preprocessing.shape,
         task_names=list(tasks),
         class_names=class_names,
-        fingerprints=list(_fingerprints(tasks, class_names, preprocessing, options)),
+        fingerprints=list(
+            _fingerprints(tasks, splits, [class_names, preprocessing.to_json(), options.return_task_id])
+        ),
         preprocessing=preprocessing.to_json(),
         task_labels=None if options.return_task_id else [0] * len(tasks),
     )
 
 
-def _fingerprints(
-    tasks: Tasks, class_names: Sequence[str], preprocessing: Preprocessing, options: Options
-) -> Iterator[str]:
+def _fingerprints(tasks: Tasks, splits: Mapping[str, Sequence[TaskData]], settings: object) -> Iterator[str]:
     """A task's digest does not depend on later ones, so that a run can be extended by a new task."""
-    digest = hashlib.sha256(
-        json.dumps([class_names, preprocessing.to_json(), options.return_task_id]).encode()
-    )
-    for task, parts in tasks.items():
+    digest = hashlib.sha256(json.dumps(settings).encode())
+    for position, (task, parts) in enumerate(tasks.items()):
         for split, part in sorted(parts.items()):
             digest.update(json.dumps([task, split, part.source.digest]).encode())
-            digest.update(part.rows.tobytes() + _targets(part, class_names, options).numpy().tobytes())
+            digest.update(part.rows.tobytes() + splits[split][position].targets.numpy().tobytes())
         yield digest.hexdigest()[:16]
 
 
