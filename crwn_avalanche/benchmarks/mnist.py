@@ -7,8 +7,10 @@ from crwn_avalanche.benchmarks.stream import Benchmark
 from crwn_avalanche.data.augment import AUGMENTATIONS
 from crwn_avalanche.data.mnist import augment_stream, rotation_stream, split_stream
 from crwn_avalanche.errors import CRWNError, check_int, check_memory, check_number
+from crwn_avalanche.registry import register
 
 
+@register("benchmark")
 def RotationMNIST(
     n_experiences: int | None = None,
     *,
@@ -54,6 +56,7 @@ def RotationMNIST(
     return Benchmark(stream)
 
 
+@register("benchmark")
 def AugmentMNIST(
     n_experiences: int = 8,
     *,
@@ -77,6 +80,7 @@ def AugmentMNIST(
     )
 
 
+@register("benchmark")
 def SplitDigits(
     n_experiences: int = 5,
     *,

@@ -6,8 +6,10 @@ from typing import Any
 
 from crwn_avalanche.benchmarks.stream import Benchmark
 from crwn_avalanche.data.own import Options, dataset_stream, folder_stream, npz_stream, transform_stream
+from crwn_avalanche.registry import register
 
 
+@register("benchmark")
 def FolderTasks(
     path: Path | str,
     *,
@@ -43,6 +45,7 @@ def FolderTasks(
     return Benchmark(folder_stream(path, Options.among(locals())))
 
 
+@register("benchmark")
 def NpzTasks(
     path: Path | str,
     *,
@@ -81,6 +84,7 @@ def DatasetTasks(train: Any, test: Any = None, **options: Any) -> Benchmark:
     return Benchmark(dataset_stream(train, test, Options.of(options)))
 
 
+@register("benchmark")
 def TransformTasks(
     base: Path | Any,
     transforms: dict[str | int, Any] | list[Any],

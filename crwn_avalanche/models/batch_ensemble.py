@@ -10,8 +10,10 @@ from crwn_avalanche.models.base import ContinualModel
 from crwn_avalanche.models.layers import layer_shapes, signs, through_layers
 from crwn_avalanche.models.tasks import TaskState
 from crwn_avalanche.recipes import Recipe
+from crwn_avalanche.registry import register
 
 
+@register("model")
 class BatchEnsembleNet(ContinualModel):
     """Each layer computes ``s_t ⊙ W (r_t ⊙ x)``. ``W`` trains only until a second task arrives."""
 

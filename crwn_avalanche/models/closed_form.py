@@ -13,6 +13,7 @@ from crwn_avalanche.models.encoders import count_units, make_encoder
 from crwn_avalanche.models.guard import Guard
 from crwn_avalanche.models.tasks import TaskState
 from crwn_avalanche.recipes import Recipe
+from crwn_avalanche.registry import register
 
 # A label beyond this is an identifier or a mistake, and each class below it would take a row.
 MOST_CLASSES = 100_000
@@ -60,6 +61,7 @@ class Sums(nn.Module):
         return super()._apply(lambda tensor: tensor.to(fn(tensor.new_empty(0)).device), recurse)
 
 
+@register("model")
 class ClosedFormNet(ContinualModel):
     """``y = W h(x)`` with ``Wᵀ = (HᵀH + λI)⁻¹ HᵀY`` over all examples so far.
 

@@ -10,11 +10,13 @@ from crwn_avalanche.models.base import ContinualModel
 from crwn_avalanche.models.encoders import count_units, make_encoder
 from crwn_avalanche.models.tasks import TaskState
 from crwn_avalanche.recipes import Recipe
+from crwn_avalanche.registry import register
 
 # Chosen on validation data, for inputs of unit variance.
 _RATES = {"local": 0.6, "pooled": 0.5, "gaussian": 1.0}
 
 
+@register("model")
 class FlyNet(ContinualModel):
     """``y = α R (v ⊙ relu(Cx))``, with ``C`` and ``R`` fixed. Without arguments it is the paper's FlyNet 10d.
 

@@ -12,6 +12,7 @@ from crwn_avalanche.models.encoders.sparse import paper_encoder
 from crwn_avalanche.models.layers import uniform
 from crwn_avalanche.models.tasks import TaskState
 from crwn_avalanche.recipes import Recipe
+from crwn_avalanche.registry import register
 
 
 class _Hashing(ContinualModel):
@@ -60,6 +61,7 @@ class _Hashing(ContinualModel):
         return self.encoder.read(features, self.class_weights(task))
 
 
+@register("model")
 class GSH(_Hashing):
     """``y = A B relu(Cx)``. Both matrices are trained and shared by all tasks, so it forgets.
 
@@ -105,6 +107,7 @@ class GSH(_Hashing):
         )
 
 
+@register("model")
 class TGSH(_Hashing):
     """``y = R Bᵗ relu(Cx)``, with a hash for each task and ``R`` fixed. CRWN is its diagonal case.
 

@@ -10,8 +10,10 @@ from crwn_avalanche.models.base import ContinualModel
 from crwn_avalanche.models.layers import layer_shapes, through_layers, uniform
 from crwn_avalanche.models.tasks import TaskState
 from crwn_avalanche.recipes import Recipe
+from crwn_avalanche.registry import register
 
 
+@register("model")
 class MTLNet(ContinualModel):
     """A whole network for each task, with ``depth`` hidden layers of ``width`` units: the upper bound."""
 
@@ -38,6 +40,7 @@ class MTLNet(ContinualModel):
         return through_layers(features, len(self.shapes), lambda i, x: F.linear(x, task[f"layer{i}"]))
 
 
+@register("model")
 class MLP(MTLNet):
     """One network that all tasks share, and that ignores task labels: for joint training and ``Naive``."""
 

@@ -9,8 +9,10 @@ from torch import Tensor, nn
 from crwn_avalanche.models.base import ContinualModel
 from crwn_avalanche.models.layers import layer_shapes, through_layers, uniform
 from crwn_avalanche.models.tasks import TaskState
+from crwn_avalanche.registry import register
 
 
+@register("model")
 class NeuroModNet(ContinualModel):
     """Each layer computes ``W (α v ⊙ x)`` with ``W`` fixed, and ``α`` and ``v`` learned for each task.
 

@@ -11,8 +11,10 @@ from crwn_avalanche.models.base import ContinualModel
 from crwn_avalanche.models.layers import layer_shapes, signs, through_layers
 from crwn_avalanche.models.tasks import TaskState
 from crwn_avalanche.recipes import Recipe
+from crwn_avalanche.registry import register
 
 
+@register("model")
 class PSPNet(ContinualModel):
     """Each layer computes ``W (x O_t)``: ``W`` is shared and trained, ``O_t`` is fixed and random.
 

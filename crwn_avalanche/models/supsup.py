@@ -13,8 +13,10 @@ from crwn_avalanche.models.base import ContinualModel
 from crwn_avalanche.models.layers import layer_shapes, signs, through_layers, uniform
 from crwn_avalanche.models.tasks import TaskState, task_key
 from crwn_avalanche.recipes import Recipe
+from crwn_avalanche.registry import register
 
 
+@register("model")
 class SupSupNet(ContinualModel):
     """Each layer computes ``(W ⊙ M_t) x`` with ``W`` fixed and the mask ``M_t`` learned through scores.
 

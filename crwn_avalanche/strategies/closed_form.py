@@ -8,11 +8,13 @@ from torch import Tensor
 from crwn_avalanche.data.batches import share_of
 from crwn_avalanche.errors import CRWNError
 from crwn_avalanche.models.closed_form import MOST_CLASSES, ClosedFormNet, Sums
+from crwn_avalanche.registry import register
 from crwn_avalanche.strategies.base import ContinualStrategy
 from crwn_avalanche.strategies.data_parallel import shared_logits
 from crwn_avalanche.strategies.hardware import total
 
 
+@register("strategy")
 class ClosedForm(ContinualStrategy):
     """Adds each experience to the sums of a ``ClosedFormNet`` and solves for its read-out.
 

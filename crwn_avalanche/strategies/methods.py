@@ -14,27 +14,32 @@ from crwn_avalanche.models.flynet import FlyNet
 from crwn_avalanche.models.mtl import MLP, MTLNet
 from crwn_avalanche.models.psp import PSPNet
 from crwn_avalanche.models.supsup import SupSupNet
+from crwn_avalanche.registry import register
 from crwn_avalanche.strategies.base import ContinualStrategy
 
 
+@register("strategy")
 class CRWN(ContinualStrategy):
     """Fixed random weights and a learned context for each task: ``FlyNet`` unless given another model."""
 
     default_model = FlyNet
 
 
+@register("strategy")
 class PSP(ContinualStrategy):
     """Parameter superposition. Its weights are shared, so it forgets."""
 
     default_model = PSPNet
 
 
+@register("strategy")
 class BatchEnsemble(ContinualStrategy):
     """Rank-one factors for each task, on weights that the first task trains."""
 
     default_model = BatchEnsembleNet
 
 
+@register("strategy")
 class SupSup(ContinualStrategy):
     """A learned mask for each task, on fixed random weights.
 
@@ -62,6 +67,7 @@ class SupSup(ContinualStrategy):
         return self.model(batch[0], labels)
 
 
+@register("strategy")
 class MTL(ContinualStrategy):
     """Multi-task learning, the upper bound: one network for each task.
 

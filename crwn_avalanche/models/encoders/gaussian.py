@@ -9,8 +9,10 @@ from torch import Tensor
 
 from crwn_avalanche.errors import check_memory
 from crwn_avalanche.models.encoders.base import Encoder
+from crwn_avalanche.registry import register
 
 
+@register("encoder", "gaussian")
 class GaussianEncoder(Encoder):
     """``relu(Cx)`` with ``C ~ N(0, 1 / inputs)``."""
 

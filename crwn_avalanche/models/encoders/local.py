@@ -8,6 +8,7 @@ from torch import Tensor
 from crwn_avalanche.errors import CRWNError
 from crwn_avalanche.models.encoders.base import blur, image_shape
 from crwn_avalanche.models.encoders.sparse import SparseEncoder
+from crwn_avalanche.registry import register
 
 _TAPS = 4
 _SPREAD = 2.0
@@ -16,6 +17,7 @@ _MARGIN = 5
 _CHUNK = 8192
 
 
+@register("encoder", "local")
 class LocalEncoder(SparseEncoder):
     """Blurs the image. Each unit then adds two pixels and subtracts two, drawn round a random centre.
 

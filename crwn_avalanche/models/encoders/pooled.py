@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from crwn_avalanche.errors import CRWNError, check_memory
 from crwn_avalanche.models.encoders.base import Encoder, blur, image_shape
 from crwn_avalanche.models.encoders.sparse import distinct
+from crwn_avalanche.registry import register
 
 _TILE_BATCH = 64
 _TILE_UNITS = 8192
@@ -23,6 +24,7 @@ _NOISE_FLOOR = 0.01
 _ROOT_FLOOR = 0.001
 
 
+@register("encoder", "pooled")
 class PooledEncoder(Encoder):
     """Blurs the image, then applies 32 filters pooled 2 × 2 and many more pooled onto a 3 × 3 grid.
 

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from crwn_avalanche.errors import CRWNError, check_memory
 from crwn_avalanche.models.encoders.base import Encoder, exporting
+from crwn_avalanche.registry import register
 
 # A tile of this many inputs by this many units is read out while it is still in the CPU's last cache.
 # Smaller tiles lose more to the extra calls than they gain.
@@ -109,6 +110,7 @@ def distinct(rows: int, count: int, choices: int, generator: torch.Generator) ->
     return drawn
 
 
+@register("encoder", "paper")
 def paper_encoder(shape: Sequence[int], units: int, generator: torch.Generator) -> SparseEncoder:
     """Each unit sums 7 distinct inputs, less the mean of that sum over all units."""
     inputs = math.prod(shape)

@@ -14,7 +14,7 @@ from crwn_avalanche import CRWNModule, load, load_task
 from crwn_avalanche.cli import main
 from crwn_avalanche.data.mnist import rotation_stream
 
-FORMAT_1 = Path(__file__).parent / "fixtures" / "format-1"
+FORMAT_1 = Path(__file__).parents[1] / "fixtures" / "format-1"
 # The inputs "x", and under each model's name the logits that it gave for them on task 5.
 RECORDED = load_file(FORMAT_1 / "logits.safetensors")
 

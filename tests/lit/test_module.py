@@ -42,7 +42,7 @@ def benchmark(tiny_root):
 
 
 @pytest.mark.parametrize("name", MODELS)
-def test_it_learns_what_the_strategy_learns_and_traps_12_and_13(benchmark, name, tmp_path):
+def test_it_learns_what_the_strategy_learns_and_keeps_it_in_a_checkpoint(benchmark, name, tmp_path):
     recipe = MODELS[name]().default_recipe.replace(steps=9)
     strategy = CRWN(model=MODELS[name](), recipe=recipe, evaluator=evaluator())
     expected = learn(strategy, benchmark)["accuracy_matrix"][-1]
@@ -61,7 +61,7 @@ def test_it_learns_what_the_strategy_learns_and_traps_12_and_13(benchmark, name,
     assert (loaded.recipe, loaded.model.metadata["task_names"]) == (recipe, {"0": "0°", "1": "45°"})
 
 
-def test_trap_11_a_second_fit_is_refused(benchmark):
+def test_a_second_fit_is_refused(benchmark):
     module, trainer = CRWNModule(MODELS["flynet"]()), Trainer(max_epochs=1, **QUIET)
     trainer.fit(module, StreamDataModule(benchmark))
     with pytest.raises(CRWNError, match="new Trainer"):

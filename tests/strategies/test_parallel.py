@@ -81,13 +81,13 @@ def script_run(tiny_root, tmp_path_factory):
 
 
 @pytest.mark.parametrize("name", scenarios.SCENARIOS)
-def test_trap_9_two_processes_give_the_results_of_one(script_run, tiny_root, name):
+def test_two_processes_give_the_results_of_one(script_run, tiny_root, name):
     one, first, second = assert_as_one_process(name, script_run[0], tiny_root)
     if name in ("crwn", "stopping"):
         assert 0 < second["steps here"] == one["steps here"] - first["steps here"]
 
 
-def test_trap_15_one_set_of_logs_and_the_mode_is_said(script_run):
+def test_one_set_of_logs_and_the_mode_is_said(script_run):
     folder, printed = script_run
     assert len(list((folder / "events").iterdir())) == 1
     assert [step for step, _ in scalars(folder)["loss/train"]] == [1, 2, 3]

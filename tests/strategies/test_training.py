@@ -79,7 +79,7 @@ def test_avalanches_metrics_and_logger(benchmark, tmp_path):
     assert len(points["Top1_Acc_MB/train_phase/train_stream/Task002"]) == 12
 
 
-def test_trap_1_slicing_gives_the_examples_of_the_slow_loader(benchmark, monkeypatch):
+def test_slicing_gives_the_examples_of_the_slow_loader(benchmark, monkeypatch):
     one, two = (experience.dataset for experience in benchmark.train_stream[:2])
     for dataset in (
         one,
@@ -121,7 +121,7 @@ def test_replay_is_sliced_too_and_learns_the_same(benchmark, monkeypatch):
     assert same_state(fast, run())
 
 
-def test_trap_2_an_unseen_task_scores_at_chance_and_changes_nothing(benchmark):
+def test_an_unseen_task_scores_at_chance_and_changes_nothing(benchmark):
     strategy = crwn()
     strategy.train(benchmark.train_stream[0])
     before = copy.deepcopy(strategy.model.state_dict())
@@ -140,7 +140,7 @@ def test_trap_2_an_unseen_task_scores_at_chance_and_changes_nothing(benchmark):
         lambda p: torch.optim.SGD(p, lr=0.1, momentum=0.9, weight_decay=0.1),
     ],
 )
-def test_trap_3_earlier_logits_stay_bit_identical(benchmark, make, replay):
+def test_earlier_logits_stay_bit_identical(benchmark, make, replay):
     model, watch = FlyNet(expansion=1), Watch()
     plugins = [watch, *[ReplayPlugin(mem_size=16)] * replay]
     strategy = crwn(model=model, optimizer=make(model.parameters()), plugins=plugins, train_steps=3)
@@ -154,7 +154,7 @@ def test_trap_3_earlier_logits_stay_bit_identical(benchmark, make, replay):
     assert (watch.sizes[-1] > 128) == replay
 
 
-def test_trap_4_evaluation_and_global_seeds_change_nothing(benchmark):
+def test_evaluation_and_global_seeds_change_nothing(benchmark):
     def run(evaluate, **options):
         torch.manual_seed(evaluate)
         strategy = crwn(plugins=[ReplayPlugin(mem_size=16)], train_steps=7, **options)
@@ -167,7 +167,7 @@ def test_trap_4_evaluation_and_global_seeds_change_nothing(benchmark):
 
 @pytest.mark.parametrize("metric", ["Top1_Acc_Exp", "Top1_Acc_Stream"])
 @pytest.mark.parametrize("whole_stream", [False, True])
-def test_trap_6_early_stopping_watches_the_task_in_training(tiny_root, metric, whole_stream):
+def test_early_stopping_watches_the_task_in_training(tiny_root, metric, whole_stream):
     benchmark = RotationMNIST(3, dataset_root=tiny_root, validation_size=0.2)
     plugin = evaluator(accuracy_metrics(experience=True, stream=True))
     stopping = EarlyStoppingPlugin(2, "valid_stream", metric)
@@ -182,7 +182,7 @@ def test_trap_6_early_stopping_watches_the_task_in_training(tiny_root, metric, w
     assert min(plugin.metrics[0].result()["accuracy_matrix"][-1]) > 0.4
 
 
-def test_trap_7_what_was_not_measured_is_none_and_tags_are_stable(benchmark):
+def test_what_was_not_measured_is_none_and_tags_are_stable(benchmark):
     strategy = crwn()
     strategy.train(benchmark.train_stream)
     strategy.eval(benchmark.test_stream)
@@ -234,7 +234,7 @@ def test_supsup_evaluates_without_task_labels(tiny_root):
     assert strategy.evaluator.metrics[0].result()["mean_accuracy"] > 0.6
 
 
-def test_trap_10_importing_is_quiet():
+def test_importing_is_quiet():
     done = subprocess.run([sys.executable, "-c", "from crwn_avalanche import CRWN"], capture_output=True)
     assert (done.returncode, done.stdout, done.stderr) == (0, b"", b"")
 

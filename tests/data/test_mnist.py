@@ -69,7 +69,7 @@ def test_augmented_images_depend_on_the_seed_alone(tiny_root):
     torch.testing.assert_close((first[6].inputs(ROWS) + plain) * 0.3081 + 2 * 0.1307, torch.ones_like(plain))
 
 
-def test_trap_5_validation_is_stratified_and_keeps_task_labels():
+def test_validation_is_stratified_and_keeps_task_labels():
     benchmark = RotationMNIST(3, sample=True, validation_size=0.1)
     train, valid = benchmark.train_stream[2], benchmark.valid_stream[2]
     assert train.dataset.targets.count == dict.fromkeys(range(10), 540)
@@ -81,7 +81,7 @@ def test_trap_5_validation_is_stratified_and_keeps_task_labels():
     assert len(torch.cat(both).flatten(1).unique(dim=0)) == 6000
 
 
-def test_trap_10_task_labels_by_default_and_the_files_own_order(tiny_root):
+def test_task_labels_by_default_and_the_files_own_order(tiny_root):
     stream = RotationMNIST(3, dataset_root=tiny_root).train_stream
     assert [(e.task_label, e.task_name) for e in stream] == [(0, "0°"), (1, "10°"), (2, "20°")]
     assert list(stream[-1].dataset.targets) == read_mnist(tiny_root)[0].labels.tolist()

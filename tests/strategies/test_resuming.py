@@ -68,7 +68,7 @@ STRATEGIES = {
 
 
 @pytest.mark.parametrize("name", STRATEGIES)
-def test_traps_8_and_14_a_resumed_strategy_equals_an_unbroken_one(benchmark, name, tmp_path):
+def test_a_resumed_strategy_equals_an_unbroken_one(benchmark, name, tmp_path):
     unbroken, first, second = (STRATEGIES[name]() for _ in range(3))
     expected = learn(unbroken, benchmark, stop=3)
     for task in range(2):

@@ -1,0 +1,45 @@
+# The one list of public names: type checkers read it, and so does __init__.py.
+from .benchmarks.mnist import AugmentMNIST as AugmentMNIST
+from .benchmarks.mnist import RotationMNIST as RotationMNIST
+from .benchmarks.mnist import SplitDigits as SplitDigits
+from .benchmarks.own import DatasetTasks as DatasetTasks
+from .benchmarks.own import FolderTasks as FolderTasks
+from .benchmarks.own import NpzTasks as NpzTasks
+from .benchmarks.own import TransformTasks as TransformTasks
+from .benchmarks.stream import Benchmark as Benchmark
+from .errors import CRWNError as CRWNError
+from .errors import NotApplicable as NotApplicable
+from .export import export_onnx as export_onnx
+from .inference.predict import predict as predict
+from .inference.transfer import add_blend as add_blend
+from .inference.transfer import fit_blend as fit_blend
+from .lit.datamodule import StreamDataModule as StreamDataModule
+from .lit.module import CRWNModule as CRWNModule
+from .lit.stream import fit_stream as fit_stream
+from .models.base import ContinualModel as ContinualModel
+from .models.batch_ensemble import BatchEnsembleNet as BatchEnsembleNet
+from .models.closed_form import ClosedFormNet as ClosedFormNet
+from .models.flynet import FlyNet as FlyNet
+from .models.gsh import GSH as GSH
+from .models.gsh import TGSH as TGSH
+from .models.mtl import MLP as MLP
+from .models.mtl import MTLNet as MTLNet
+from .models.neuromodnet import NeuroModNet as NeuroModNet
+from .models.psp import PSPNet as PSPNet
+from .models.router import Router as Router
+from .models.supsup import SupSupNet as SupSupNet
+from .recipes import Recipe as Recipe
+from .storage.model import load as load
+from .storage.model import save as save
+from .storage.task_file import load_task as load_task
+from .storage.task_file import save_task as save_task
+from .strategies.closed_form import ClosedForm as ClosedForm
+from .strategies.methods import CRWN as CRWN
+from .strategies.methods import MTL as MTL
+from .strategies.methods import PSP as PSP
+from .strategies.methods import BatchEnsemble as BatchEnsemble
+from .strategies.methods import SupSup as SupSup
+from .strategies.metrics import TaskMetrics as TaskMetrics
+from .strategies.transfer import BlendPlugin as BlendPlugin
+
+__version__: str
