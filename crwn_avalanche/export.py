@@ -19,7 +19,6 @@ from crwn_avalanche.errors import CRWNError
 from crwn_avalanche.inference.names import absent_classes, class_names, shares_classes, task_name
 from crwn_avalanche.models.base import ContinualModel
 from crwn_avalanche.models.tasks import TaskState
-from crwn_avalanche.storage.model import load
 from crwn_avalanche.storage.new_file import write_new
 
 FORMAT_VERSION = 1
@@ -95,11 +94,6 @@ def export_onnx(
     if size > _MAX_BYTES:
         raise CRWNError(f"the model has {size / 2**30:.1f} GiB, and an ONNX file holds 2. Remove some tasks.")
     write_new(Path(path), lambda: _convert(model, routed).SerializeToString(), overwrite=overwrite)
-
-
-def export_command(folder: Path, out: Path, routed: bool, overwrite: bool) -> None:
-    export_onnx(load(folder), out, routed=routed, overwrite=overwrite)
-    print(f"Wrote {out}")
 
 
 def _convert(model: ContinualModel, routed: bool) -> Any:

@@ -18,6 +18,11 @@ _LATEX = {
 }
 
 
+def printable(text: object) -> str:
+    """One line for a terminal, with control characters and bytes that are no text written as escapes."""
+    return re.sub("[\0-\x1f\x7f-\x9f\ud800-\udfff]", lambda sign: repr(sign[0])[1:-1], str(text))
+
+
 def spreadsheet_safe(text: str) -> str:
     """A leading apostrophe keeps a spreadsheet from running the cell as a formula."""
     formula = text.startswith(("\t", "\r")) or text.lstrip().startswith(("=", "+", "-", "@"))

@@ -11,6 +11,7 @@ import pytest
 
 import crwn_avalanche
 from crwn_avalanche import Recipe, cli
+from crwn_avalanche.cli._program import parse
 from crwn_avalanche.experiment import build
 from crwn_avalanche.experiment.config import Config, read_config, shipped_names
 
@@ -64,9 +65,9 @@ def test_configs_commands_and_links(page):
     for line in "".join(blocks(page, "sh")).replace("\\\n", " ").splitlines():
         if line.startswith("crwn "):
             words = shlex.split(line, comments=True)[1:]
-            rest, overrides = cli._split_overrides(words) if words[0] in ("run", "compare") else (words, {})
-            assert cli._parser().parse_args(rest).command == words[0]
-            assert {key.split(".")[0] for key in overrides} <= {
+            args = parse(words)
+            assert args.command == words[0]
+            assert {key.split(".")[0] for key in args.overrides} <= {
                 field.name for field in dataclasses.fields(Config)
             }
     for target in re.findall(r"\]\((?!http)([^)#]+)", page.read_text(encoding="utf-8")):

@@ -10,7 +10,6 @@ import crwn_avalanche as crwn
 from crwn_avalanche import CRWNError, export_onnx
 from crwn_avalanche.cli import main
 from crwn_avalanche.data.preprocessing import resize
-from crwn_avalanche.export import export_command
 from crwn_avalanche.models.router import Router
 
 onnxruntime = pytest.importorskip("onnxruntime")
@@ -74,7 +73,7 @@ def test_the_command_writes_one_self_describing_file(tmp_path):
 
     content = out.read_bytes()
     with pytest.raises(CRWNError, match="--overwrite"):
-        export_command(tmp_path, out, False, False)
+        crwn.export_onnx(crwn.load(tmp_path), out)
     assert out.read_bytes() == content
 
 

@@ -1,20 +1,13 @@
 """Classes for image files, from a trained model."""
 
-import csv
 import dataclasses
-import json
 import math
 import os
-import sys
-import unicodedata
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 import torch
-from rich.console import Console
-from rich.table import Table
-from rich.text import Text
 from torch import Tensor
 
 from crwn_avalanche.data.images import find_files, read_image
@@ -23,8 +16,6 @@ from crwn_avalanche.errors import CRWNError
 from crwn_avalanche.inference.mode import evaluating
 from crwn_avalanche.inference.names import absent_classes, class_names, find_task, shares_classes, task_name
 from crwn_avalanche.models.base import ContinualModel
-from crwn_avalanche.storage.model import load
-from crwn_avalanche.text import spreadsheet_safe
 
 _BATCH = 64
 
@@ -147,48 +138,3 @@ def _surest_tasks(model: ContinualModel, x: Tensor) -> list[int]:
         torch.special.entr(model.classify(features, each).softmax(1)).sum(1) for each in model.task_labels
     ]
     return [model.task_labels[position] for position in torch.stack(entropies).argmin(0).tolist()]
-
-
-def predict_command(folder: Path, images: list[Path], task: str | None, format: str) -> None:
-    predictions = predict(load(folder), images, task)
-    rows = [
-        {"class" if key == "class_name" else key: value for key, value in vars(prediction).items()}
-        for prediction in predictions
-    ]
-    _PRINTERS[format](rows)
-    if any(prediction.task_from == "guessed" for prediction in predictions):
-        print(
-            "The tasks are guesses, and often wrong: this model has no router. Name the task with --task, "
-            "or train with --strategy.router true.",
-            file=sys.stderr,
-        )
-
-
-def _print_table(rows: list[dict[str, Any]]) -> None:
-    table = Table("file", "class", "confidence", "task", box=None, pad_edge=False)
-    for row in rows:
-        task = row["task"] or "-"
-        if row["unknown"]:
-            task = f"unknown (nearest: {task})"
-        elif row["task_from"] in ("guessed", "inferred"):
-            task = f"{task} ({row['task_from']})"
-        cells = (row["file"], row["class"], f"{row['confidence']:.1%}", task)
-        table.add_row(*(Text(_printable(cell)) for cell in cells))  # as Text, brackets are no markup
-    Console(width=10_000).print(table)  # a line for each file, however long its name
-
-
-def _print_csv(rows: list[dict[str, Any]]) -> None:
-    writer = csv.writer(sys.stdout, lineterminator="\n")
-    writer.writerow(rows[0])
-    for row in rows:
-        writer.writerow(
-            spreadsheet_safe(_printable(cell)) if isinstance(cell, str) else cell for cell in row.values()
-        )
-
-
-def _printable(text: str) -> str:
-    """File names may hold control characters, or bytes that are no text at all."""
-    return "".join(repr(sign)[1:-1] if unicodedata.category(sign) in ("Cc", "Cs") else sign for sign in text)
-
-
-_PRINTERS = {"table": _print_table, "csv": _print_csv, "json": lambda rows: print(json.dumps(rows, indent=1))}

@@ -10,7 +10,6 @@ from PIL import Image
 import crwn_avalanche as crwn
 from crwn_avalanche import CRWNError, FlyNet, predict
 from crwn_avalanche.cli import main
-from crwn_avalanche.inference.predict import predict_command
 
 # Each class is a bright square in a place of its own.
 CORNERS = {"=cat": (0, 0), "dog [red]": (0, 4), "bus": (4, 0), "vélo": (4, 4)}
@@ -106,7 +105,8 @@ def test_the_three_formats(model, root, tmp_path, capsys):
     files = [root / "pets/=cat/0.png", root / "pets/dog [red]/0.png"]
 
     def printed(format, task="pets"):
-        predict_command(tmp_path, files, task, format)
+        named = ["--task", task] if task else []
+        assert main(["predict", str(tmp_path), *map(str, files), *named, "--format", format]) == 0
         return capsys.readouterr()
 
     rows = json.loads(printed("json").out)

@@ -1,0 +1,9 @@
+"""The ``crwn`` command. Each file here without a leading underscore is the command of its name.
+
+Such a file has its help as its docstring, ``add_arguments(parser)`` and ``execute(args)``. It imports torch
+only inside ``execute``, so that help and whatever can be refused without it come at once.
+"""
+
+from crwn_avalanche.cli._program import main
+
+__all__ = ["main"]

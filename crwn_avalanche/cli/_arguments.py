@@ -1,0 +1,50 @@
+"""The arguments that several commands share."""
+
+from argparse import ArgumentParser
+from collections.abc import Collection, Sequence
+
+from crwn_avalanche.errors import CRWNError
+from crwn_avalanche.storage.files import user_path
+
+_COMMON_KEYS = {
+    "data_root": ("DIR", "a folder that holds MNIST/raw (default: download to the cache folder)"),
+    "seed": ("N", "decides the fixed weights, the contexts' start and the order of examples"),
+    "tasks": ("N", "keep the first N tasks"),
+    "evaluate": ("WHICH", "after each task: all, seen (default), or current with a final pass"),
+    "devices": ("N", "processes to train on"),
+}
+
+
+class Stopped(Exception):
+    """The user or the system ended the command. Holds the arguments to add in order to resume it."""
+
+
+def add_run_arguments(parser: ArgumentParser, *own_flags: str) -> None:
+    """Every flag but these and ``own_flags`` sets a config key, and arrives in ``args.overrides``."""
+    parser.epilog = (
+        "Any config key is a flag too, as in --recipe.lr 1e-3. `crwn list` shows the shipped configs."
+    )
+    parser.set_defaults(own_flags=("--out", "--resume", "--overwrite", "--help", *own_flags))
+    parser.add_argument("--out", type=user_path, metavar="DIR", help="where to write (default: under runs/)")
+    again = parser.add_mutually_exclusive_group()
+    again.add_argument("--resume", action="store_true", help="continue what --out holds")
+    again.add_argument("--overwrite", action="store_true", help="replace what --out holds")
+    for key, (metavar, purpose) in _COMMON_KEYS.items():
+        parser.add_argument(f"--{key}", metavar=metavar, help=purpose)
+
+
+def split_overrides(argv: Sequence[str], own_flags: Collection[str]) -> tuple[list[str], dict[str, str]]:
+    """The words for the parser, and the config keys, which are checked with the config."""
+    rest, overrides, words = [], {}, iter(argv)
+    for word in words:
+        flag, equals, value = word.partition("=")
+        if not flag.startswith("--") or flag in own_flags:
+            rest.append(word)
+            continue
+        key, value = flag[2:].replace("-", "_"), value if equals else next(words, "--")
+        if not equals and value.startswith("--"):
+            raise CRWNError(f"{flag} is not a switch: if it is a config key, give it a value")
+        if key in overrides:
+            raise CRWNError(f"{flag} is given twice")
+        overrides[key] = value
+    return rest, overrides

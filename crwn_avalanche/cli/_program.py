@@ -1,0 +1,96 @@
+"""Finding the command, and ending it with one line in place of a traceback."""
+
+import argparse
+import contextlib
+import importlib
+import io
+import os
+import shlex
+import signal
+import sys
+import warnings
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+from crwn_avalanche import __version__
+from crwn_avalanche.cli._arguments import Stopped, split_overrides
+from crwn_avalanche.errors import CRWNError
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="replace")  # a terminal without ° or ± must not end a run
+    status = _reporting_errors(list(sys.argv[1:] if argv is None else argv))
+    if status and "LOCAL_RANK" in os.environ:
+        # An orderly exit would close the process group, which can wait for ever on ranks that are gone.
+        sys.stdout.flush()
+        sys.stderr.flush()
+        os._exit(status)
+    return status
+
+
+def _reporting_errors(argv: list[str]) -> int:
+    try:
+        with _plain_warnings(), _stopping_on_sigterm() as signals:
+            args = parse(argv)
+            return args.execute(args) or 0
+    except (CRWNError, OSError, MemoryError) as error:
+        if _speaks() or not isinstance(error, CRWNError):
+            print(f"crwn: error: {error or 'out of memory'}", file=sys.stderr)
+        return 1
+    except (Stopped, KeyboardInterrupt) as stop:
+        if _speaks() and isinstance(stop, Stopped):
+            again = [word for word in argv if word not in ("--resume", "--overwrite")]
+            print(f"\nStopped. To continue: {shlex.join(['crwn', *again, *stop.args])}", file=sys.stderr)
+        return 128 + (signals[0] if signals else signal.SIGINT)
+
+
+def parse(argv: list[str]) -> argparse.Namespace:
+    parser = argparse.ArgumentParser(prog="crwn", description="Continual learning with fixed random weights.")
+    parser.add_argument("--version", action="version", version=__version__)
+    commands = parser.add_subparsers(dest="command", required=True)
+    overrides: dict[str, str] = {}
+    for name in sorted(file.stem for file in Path(__file__).parent.glob("[a-z]*.py")):
+        module = importlib.import_module(f"{__package__}.{name}")
+        command = commands.add_parser(
+            name, help=module.__doc__, description=module.__doc__, allow_abbrev=False
+        )
+        command.set_defaults(execute=module.execute)
+        module.add_arguments(command)
+        if argv[:1] == [name] and (own_flags := command.get_default("own_flags")):
+            argv, overrides = split_overrides(argv, own_flags)
+    return parser.parse_args(argv, argparse.Namespace(overrides=overrides))
+
+
+def _speaks() -> bool:
+    """On each machine, one process speaks for all."""
+    return os.environ.get("LOCAL_RANK", "0") == "0"
+
+
+@contextlib.contextmanager
+def _plain_warnings() -> Iterator[None]:
+    def show(message: Warning | str, *details: Any, **more: Any) -> None:
+        # What libraries deprecate in each other is nothing that the user of a command can mend.
+        if _speaks() and not isinstance(message, DeprecationWarning | FutureWarning):
+            print(f"crwn: warning: {message}", file=sys.stderr)
+
+    with warnings.catch_warnings():
+        warnings.showwarning = show
+        yield
+
+
+@contextlib.contextmanager
+def _stopping_on_sigterm() -> Iterator[list[int]]:
+    """SIGTERM acts like Ctrl-C. Stopping at any point is safe, since every file is replaced atomically."""
+    received: list[int] = []
+
+    def stop(number: int, frame: Any) -> None:
+        received.append(number)
+        raise KeyboardInterrupt
+
+    before = signal.signal(signal.SIGTERM, stop)
+    try:
+        yield received
+    finally:
+        signal.signal(signal.SIGTERM, before)

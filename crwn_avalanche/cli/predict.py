@@ -1,0 +1,64 @@
+"""classify image files with a run's model"""
+
+import csv
+import json
+import sys
+from argparse import ArgumentParser, Namespace
+from typing import Any
+
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+import crwn_avalanche as crwn
+from crwn_avalanche.storage.files import user_path
+from crwn_avalanche.text import printable, spreadsheet_safe
+
+
+def add_arguments(parser: ArgumentParser) -> None:
+    parser.add_argument("folder", type=user_path, metavar="DIR")
+    parser.add_argument(
+        "images", nargs="+", type=user_path, metavar="IMAGE", help="files, or folders of them"
+    )
+    parser.add_argument("--task", metavar="NAME", help="a task's name or label")
+    parser.add_argument("--format", choices=_PRINTERS, default="table")
+
+
+def execute(args: Namespace) -> None:
+    predictions = crwn.predict(crwn.load(args.folder), args.images, args.task)
+    rows = [
+        {"class" if key == "class_name" else key: value for key, value in vars(prediction).items()}
+        for prediction in predictions
+    ]
+    _PRINTERS[args.format](rows)
+    if any(prediction.task_from == "guessed" for prediction in predictions):
+        print(
+            "The tasks are guesses, and often wrong: this model has no router. Name the task with --task, "
+            "or train with --strategy.router true.",
+            file=sys.stderr,
+        )
+
+
+def _print_table(rows: list[dict[str, Any]]) -> None:
+    table = Table("file", "class", "confidence", "task", box=None, pad_edge=False)
+    for row in rows:
+        task = row["task"] or "-"
+        if row["unknown"]:
+            task = f"unknown (nearest: {task})"
+        elif row["task_from"] in ("guessed", "inferred"):
+            task = f"{task} ({row['task_from']})"
+        cells = (row["file"], row["class"], f"{row['confidence']:.1%}", task)
+        table.add_row(*(Text(printable(cell)) for cell in cells))  # as Text, brackets are no markup
+    Console(width=10_000).print(table)  # a line for each file, however long its name
+
+
+def _print_csv(rows: list[dict[str, Any]]) -> None:
+    writer = csv.writer(sys.stdout, lineterminator="\n")
+    writer.writerow(rows[0])
+    for row in rows:
+        writer.writerow(
+            spreadsheet_safe(printable(cell)) if isinstance(cell, str) else cell for cell in row.values()
+        )
+
+
+_PRINTERS = {"table": _print_table, "csv": _print_csv, "json": lambda rows: print(json.dumps(rows, indent=1))}

@@ -1,0 +1,15 @@
+"""write one HTML page for a run or a comparison"""
+
+from argparse import ArgumentParser, Namespace
+
+from crwn_avalanche import report
+from crwn_avalanche.storage.files import user_path
+from crwn_avalanche.text import printable
+
+
+def add_arguments(parser: ArgumentParser) -> None:
+    parser.add_argument("folder", type=user_path, metavar="DIR")
+
+
+def execute(args: Namespace) -> None:
+    print(printable(report.write_report(args.folder)))

@@ -1,0 +1,42 @@
+"""learn a stream of tasks"""
+
+import shlex
+from argparse import ArgumentParser, Namespace
+
+from crwn_avalanche.cli._arguments import Stopped, add_run_arguments
+from crwn_avalanche.errors import CRWNError
+from crwn_avalanche.experiment.config import find_configs, read_config
+from crwn_avalanche.experiment.folder import check_free, default_folder, holds_run
+
+
+def add_arguments(parser: ArgumentParser) -> None:
+    parser.add_argument(
+        "config", nargs="?", help="a YAML file or a shipped config (default: a sample of MNIST)"
+    )
+    add_run_arguments(parser)
+
+
+def execute(args: Namespace) -> None:
+    name, out = args.config, args.out
+    if name is None and args.resume and out is not None:
+        if not (out / "config.yaml").is_file():
+            raise CRWNError(f"{out} holds no run to resume: name a config to start one")
+        name = str(out / "config.yaml")
+    path, *others = find_configs(name or ("local-10d" if "data_root" in args.overrides else "sample"))
+    if others:
+        raise CRWNError(f"{name} is a folder of configs: run one of them, or all with `crwn compare {name}`")
+    config = read_config(path, args.overrides)
+    folder = out or default_folder(config.name, existing=args.resume or args.overwrite)
+    if not (args.resume or args.overwrite):
+        check_free(folder)
+    try:
+        from crwn_avalanche.experiment.progress import plain_console, print_results
+        from crwn_avalanche.experiment.runner import Run
+
+        results = Run(config).execute(folder, resume=args.resume, overwrite=args.overwrite)
+    except KeyboardInterrupt:
+        raise Stopped(*([] if out else ["--out", str(folder)]), *["--resume"] * holds_run(folder)) from None
+    if results is not None:
+        print_results(results)
+        report = f"Report: {folder / 'report.html'}\n" if config.report else ""
+        plain_console().print(f"{report}Curves: tensorboard --logdir {shlex.quote(str(folder))}")
