@@ -16,7 +16,6 @@ from torch import Tensor, nn
 
 from crwn_avalanche.data.preprocessing import Preprocessing, resize
 from crwn_avalanche.errors import CRWNError
-from crwn_avalanche.inference.names import absent_classes, class_names, shares_classes, task_name
 from crwn_avalanche.models.base import ContinualModel
 from crwn_avalanche.models.tasks import TaskState
 from crwn_avalanche.storage.new_file import write_new
@@ -36,8 +35,8 @@ class _Graph(nn.Module):
         self.model = copy.deepcopy(model).cpu().float().eval()
         self.model.router = self.model.router if routed else None
         self.takes_task = model.needs_task_labels and not routed
-        self.preprocessing = Preprocessing.of_model(model)
-        self.register_buffer("absent", absent_classes(model, None))
+        self.preprocessing = model.catalog.preprocessing or Preprocessing(model.input_shape, pixels=False)
+        self.register_buffer("absent", model.catalog.absent(None))
         if not self.takes_task:
             return
         labels = model.task_labels
@@ -48,7 +47,7 @@ class _Graph(nn.Module):
         stacks = (torch.stack([state[key] for state in states]) for key in states[0])
         self.stacks = TaskState(**{f"stack{i}": stack for i, stack in enumerate(stacks)})
         self.register_buffer("labels", torch.tensor(labels))
-        self.absent = torch.stack([absent_classes(model, label) for label in labels])
+        self.absent = torch.stack([model.catalog.absent(label) for label in labels])
         # The first task stays, as the place into which the chosen one is put.
         self.place = labels[0]
         for label in labels[1:]:
@@ -88,7 +87,7 @@ def export_onnx(
         raise CRWNError(f"export needs torch 2.7 or later, not {torch.__version__}")
     if model.needs_task_labels and not model.tasks:
         raise CRWNError("the model has learned no task, so there is nothing to export")
-    if routed and not (model.router is not None and model.router.tasks and shares_classes(model)):
+    if routed and not (model.router is not None and model.router.tasks and model.catalog.shares_classes):
         raise CRWNError("routed needs a model with a router, whose tasks share one list of class names")
     size = sum(tensor.nbytes for tensor in model.state_dict().values())
     if size > _MAX_BYTES:
@@ -121,14 +120,14 @@ def _convert(model: ContinualModel, routed: bool) -> Any:
     for node in proto.graph.node:
         del node.metadata_props[:]  # stack traces, with the paths of the machine that exported
     tasks = [
-        {"label": label, "name": task_name(model, label), "class_names": class_names(model, label)}
+        {"label": label, "name": model.catalog.name(label), "class_names": model.catalog.class_names(label)}
         for label in model.task_labels
     ]
     description = {
         "format_version": FORMAT_VERSION,
         "tasks": tasks,
-        "class_names": class_names(model, next(iter(model.task_labels), None))
-        if shares_classes(model)
+        "class_names": model.catalog.class_names(next(iter(model.task_labels), None))
+        if model.catalog.shares_classes
         else None,
         "preprocessing": graph.preprocessing.to_json(),
     }

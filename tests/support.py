@@ -64,3 +64,23 @@ def results_of(folder, timings=True):
     results = json.loads((folder / "results.json").read_text(encoding="utf-8"))
     varying = ("train_seconds", "eval_seconds", "hardware")
     return results if timings else {key: value for key, value in results.items() if key not in varying}
+
+
+def blobs(**options):
+    """Three tasks of two classes, each a cloud of 30 vectors of 12 numbers."""
+    from crwn_avalanche import DatasetTasks
+
+    draws, y = torch.Generator().manual_seed(0), torch.arange(180) % 6
+    x = torch.randn(6, 12, generator=draws)[y] + 0.7 * torch.randn(180, 12, generator=draws)
+    return DatasetTasks({str(i): (x[y // 2 == i], y[y // 2 == i]) for i in range(3)}, **options)
+
+
+def adopted(name, recipe=None, model=None, **arguments):
+    """One of Avalanche's strategies as a config builds it, by default on a small network for ``blobs``."""
+    from avalanche.training import supervised
+
+    from crwn_avalanche import MLP, Recipe
+    from crwn_avalanche.strategies.adopted import build_adopted
+
+    parts = {"model": model or MLP(12, 6, width=16), "recipe": recipe or Recipe(steps=5, batch_size=8)}
+    return build_adopted(getattr(supervised, name), arguments, evaluator=evaluator(), **parts)

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from crwn_avalanche.analysis import views
 from crwn_avalanche.analysis.examples import Examples, by_task
 from crwn_avalanche.errors import CRWNError, NotApplicable, check_int, check_memory, check_number
+from crwn_avalanche.models.abilities import Projects, WeighsUnits
 from crwn_avalanche.models.base import ContinualModel
 from crwn_avalanche.seeding import generator
 
@@ -106,9 +107,9 @@ def reconstruct(
 def require_projection(model: ContinualModel) -> None:
     if model.backbone is not None:
         raise NotApplicable("a backbone stands before the random layer, and cannot be inverted")
-    if not hasattr(model, "projection"):
+    if not isinstance(model, Projects):
         raise NotApplicable(f"{type(model).__name__} has no single random projection to invert")
-    views.require(model, "class_weights", "linear read-out to map back")
+    views.require(model, WeighsUnits, "linear read-out to map back")
 
 
 def _inverse_gram(projection: Tensor, cutoff: float) -> Tensor:

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from crwn_avalanche.analysis import views
 from crwn_avalanche.analysis.examples import by_task
 from crwn_avalanche.errors import NotApplicable, check_int
+from crwn_avalanche.models.abilities import Represents
 from crwn_avalanche.seeding import generator
 
 _BINS = 4000
@@ -99,7 +100,7 @@ class _Sample:
     ) -> None:
         check_int("examples", count, 2)
         self.model = views.continual(model)
-        views.require(self.model, "represent", "hashed representation to compare")
+        views.require(self.model, Represents, "hashed representation to compare")
         examples = by_task(data, self.model)
         self.labels = views.chosen_tasks(self.model, tasks, examples)
         if len(self.labels) < least_tasks:

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from crwn_avalanche.errors import CRWNError, NotApplicable
+from crwn_avalanche.models.abilities import OneLayer, Represents, WeighsUnits
 from crwn_avalanche.models.base import ContinualModel
 
 
@@ -40,28 +41,23 @@ def chosen_tasks(
 
 def task_names(model: ContinualModel, labels: Sequence[int], names: Sequence[str] | None = None) -> list[str]:
     if names is None:
-        stored = model.metadata.get("task_names", {})
-        return [str(stored.get(str(label), f"task {label}")) for label in labels]
+        tasks = (model.catalog[label] for label in labels)
+        return [f"task {task.label}" if task.name is None else str(task.name) for task in tasks]
     if isinstance(names, str) or len(names) != len(labels):
         raise CRWNError(f"names must be a list of {len(labels)} names, one for each task")
     return [str(name) for name in names]
 
 
-def task_of(model: ContinualModel, label: int) -> Any:
+def task_of(model: Any, label: int) -> Any:
     return model.task(label) if model.needs_task_labels else None
-
-
-def _is_one_layer(model: Any) -> bool:
-    """Whether the model is one wide layer and a read-out, with or without a context in between."""
-    return hasattr(model, "hidden") and hasattr(model, "readout")
 
 
 def _context(model: ContinualModel, label: int) -> Tensor | int:
     return model.task_vector(label) if model.needs_task_labels else 1
 
 
-def require(model: ContinualModel, method: str, what: str) -> None:
-    if not (hasattr(model, method) or _is_one_layer(model)):
+def require(model: ContinualModel, ability: type, what: str) -> None:
+    if not isinstance(model, ability) and not (isinstance(model, OneLayer) and hasattr(model, "readout")):
         raise NotApplicable(f"{type(model).__name__} has no {what}")
 
 
@@ -70,7 +66,7 @@ def represent(model: Any, features: Tensor, labels: list[int], sizes: list[int])
 
     The first ``sizes[0]`` rows belong to the task ``labels[0]``, and so on.
     """
-    if hasattr(model, "represent"):
+    if isinstance(model, Represents):
         parts = zip(features.split(sizes), labels, strict=True)
         return torch.cat([model.represent(part, task_of(model, label)) for part, label in parts])
     parts = zip(model.hidden(features).contiguous().split(sizes), labels, strict=True)
@@ -79,6 +75,6 @@ def represent(model: Any, features: Tensor, labels: list[int], sizes: list[int])
 
 def class_weights(model: Any, label: int) -> Tensor:
     """The weight of each unit in each logit, ``(classes, units)``: ``R ⊙ c_t``, or the model's own."""
-    if hasattr(model, "class_weights"):
+    if isinstance(model, WeighsUnits):
         return model.class_weights(task_of(model, label))
     return model.readout * _context(model, label)

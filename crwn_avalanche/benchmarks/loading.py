@@ -1,68 +1,14 @@
-"""Batches from any Avalanche dataset: by slicing where that gives the same examples, else one by one."""
+"""What tasks an experience holds, whichever library made it."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
-import torch
 from avalanche.benchmarks.scenarios.dataset_scenario import DatasetExperience
-from avalanche.benchmarks.utils.data_loader import ReplayDataLoader
-from avalanche.benchmarks.utils.flat_data import ConstantSequence, FlatData
 from avalanche.benchmarks.utils.utils import concat_datasets
-from torch import Tensor
-from torch.utils.data import DataLoader, TensorDataset, default_collate
 
-from crwn_avalanche.data.batches import Batches, Order, Selection
-from crwn_avalanche.data.tasks import TaskData
 from crwn_avalanche.errors import CRWNError
-
-
-def batches_of(
-    dataset: Any,
-    batch_size: int,
-    *,
-    seed: int | None = None,
-    drop_last: bool = False,
-    device: torch.device | str = "cpu",
-    lazy: bool = False,
-    **loader_arguments: Any,
-) -> Any:
-    """A loader of ``[x, y, task_labels]``, shuffled if there is a ``seed``. Both ways give one order.
-
-    ``loader_arguments``, such as ``num_workers``, serve datasets that must be read example by example.
-    """
-    order = Order(len(dataset), batch_size, seed, drop_last)
-    if (selection := _sliceable(dataset)) is None:
-        return _OneByOne(dataset, order, loader_arguments)
-    return Batches(selection, _task_labels([dataset]), order, device, lazy)
-
-
-def sped_up(loader: Any, device: torch.device) -> Any:
-    """Avalanche's replay loader with its own choice of examples, but sliced, where that can be done."""
-    if type(loader) is not ReplayDataLoader or loader.loader_kwargs["collate_fn"] is not default_collate:
-        return loader
-    parts = [part for dataset in loader.datasets if (part := _sliceable(dataset))]
-    if len(parts) < len(loader.datasets):
-        return loader
-    return Batches(_joined(parts), _task_labels(loader.datasets), _OrderOf(loader), device)
-
-
-class _OrderOf(Order):
-    predictable = False
-
-    def __init__(self, loader: Any) -> None:
-        super().__init__(len(loader), 1)
-        self.loader = loader
-
-    def rows(self, device: torch.device) -> Iterable[Tensor]:
-        torch.empty((), dtype=torch.int64).random_()  # a DataLoader draws this before its sampler does
-        return (torch.tensor(rows, device=device) for rows in self.loader._get_loader().batch_sampler)
-
-
-def _sliceable(dataset: Any) -> Selection | None:
-    extras = {name for name, values in dataset._data_attributes.items() if values.use_in_getitem}
-    if extras - {"targets_task_labels"} or dataset.collate_fn is not default_collate:
-        return None
-    return _selection(dataset._flat_data, dataset._flat_data._transform_groups.current_group)
+from crwn_avalanche.models.base import ContinualModel
+from crwn_avalanche.seam.datasets import batches_of
 
 
 def task_labels_in(experience: Any) -> list[int]:
@@ -73,7 +19,7 @@ def task_labels_in(experience: Any) -> list[int]:
     return sorted({int(label) for label in labels})
 
 
-def labels_to_learn(model: Any, experience: Any) -> list[int]:
+def labels_to_learn(model: ContinualModel, experience: Any) -> list[int]:
     """With a router, a stream without task labels has a task for each experience."""
     labels = task_labels_in(experience)
     if model.router is None or labels != [0]:
@@ -106,90 +52,11 @@ def merged(experiences: Sequence[Any]) -> Any:
     return whole
 
 
-def fit_router(model: Any, experience: Any, labels: Sequence[int] | None = None) -> None:
+def fit_router(model: ContinualModel, experience: Any, labels: Sequence[int] | None = None) -> None:
     """Show the model's router each task of the experience."""
+    assert model.router is not None
     for label in labels or task_labels_in(experience):
         model.add_task(label)
         model.router.fit_task(
             model, label, batches_of(examples_of(experience, label), 1024, device=model.device)
         )
-
-
-class _OneByOne:
-    """Not a ``DataLoader`` itself, or Lightning would put a padding sampler in the place of ours."""
-
-    def __init__(self, dataset: Any, order: Order, arguments: dict[str, Any]) -> None:
-        self.batch_sampler = order
-        self.loader = DataLoader(dataset, batch_sampler=order, collate_fn=dataset.collate_fn, **arguments)
-
-    def __len__(self) -> int:
-        return len(self.batch_sampler)
-
-    def __iter__(self) -> Iterator[list[Tensor]]:
-        for batch in self.loader:
-            yield with_task_labels(batch)
-
-
-def with_task_labels(batch: Sequence[Tensor]) -> Any:
-    return [*batch, torch.zeros(len(batch[0]), dtype=torch.long)] if len(batch) == 2 else batch
-
-
-class TensorTask(TaskData):
-    def __init__(self, x: Tensor, y: Tensor) -> None:
-        super().__init__(y)
-        self.x = x
-
-    def inputs(self, indices: Tensor) -> Tensor:
-        return self.x[indices.to(self.x.device)]
-
-
-def _selection(node: Any, group: str) -> Selection | None:
-    """See through Avalanche's subsets and concatenations. None if a transform or foreign data is inside."""
-    if isinstance(node, TaskData):
-        return Selection([node])
-    if type(node) is TensorDataset and len(node.tensors) == 2 and node.tensors[1].ndim == 1:
-        return Selection([TensorTask(*node.tensors)])
-    if not isinstance(node, FlatData):
-        return None
-    for name in ("_transform_groups", "_frozen_transform_groups"):
-        if hasattr(node, name) and getattr(node, name)[group] is not None:
-            return None
-    parts = [part for child in node._datasets if (part := _selection(child, group))]
-    if not parts or len(parts) < len(node._datasets):
-        return None
-    selection = parts[0] if len(parts) == 1 else _joined(parts)
-    if node._indices is None:
-        return selection
-    rows = _as_tensor(node._indices)
-    if (rows < 0).any():  # in a concatenation, Avalanche reads these in a way of its own
-        return None
-    return Selection(selection.sources, rows if selection.rows is None else selection.rows[rows])
-
-
-def _joined(parts: list[Selection]) -> Selection:
-    sources = [source for part in parts for source in part.sources]
-    if all(part.rows is None for part in parts):
-        return Selection(sources)
-    rows, start = [], 0
-    for part in parts:
-        size = sum(map(len, part.sources))
-        rows.append(start + (torch.arange(size) if part.rows is None else part.rows))
-        start += size
-    return Selection(sources, torch.cat(rows))
-
-
-def _task_labels(datasets: Sequence[Any]) -> Tensor | int:
-    given = (
-        getattr(getattr(d, "targets_task_labels", None), "data", ConstantSequence(0, len(d)))
-        for d in datasets
-    )
-    labels = torch.cat([_as_tensor(values) for values in given])
-    return int(labels[0]) if (labels == labels[0]).all() else labels
-
-
-def _as_tensor(values: Any) -> Tensor:
-    if isinstance(values, ConstantSequence):
-        return torch.full([len(values)], int(values[0]))
-    if isinstance(values, FlatData) and values._indices is None:
-        return torch.cat([_as_tensor(part) for part in values._datasets])
-    return torch.tensor([int(values[i]) for i in range(len(values))], dtype=torch.long)

@@ -7,13 +7,13 @@ from typing import Any
 
 from avalanche.benchmarks.scenarios.dataset_scenario import DatasetExperience
 from avalanche.benchmarks.scenarios.generic_scenario import CLScenario, SequenceCLStream
-from avalanche.benchmarks.utils.classification_dataset import TaskAwareSupervisedClassificationDataset
-from avalanche.benchmarks.utils.data_attribute import DataAttribute, TaskLabels
 from avalanche.benchmarks.utils.flat_data import ConstantSequence
-from torch import Tensor
 
+from crwn_avalanche.data.preprocessing import Preprocessing
 from crwn_avalanche.data.tasks import TaskData, TaskStream
 from crwn_avalanche.models.base import ContinualModel
+from crwn_avalanche.models.catalog import Task
+from crwn_avalanche.seam.datasets import as_avalanche
 
 
 class Benchmark(CLScenario):
@@ -35,24 +35,6 @@ class Benchmark(CLScenario):
         self.task_labels = data.labels
         splits = {"train": data.train, "test": data.test, "valid": data.valid}
         super().__init__([_Stream(name, self, tasks) for name, tasks in splits.items() if tasks is not None])
-
-
-def as_avalanche(task: TaskData, task_labels: Sequence[int]) -> TaskAwareSupervisedClassificationDataset:
-    attributes = [DataAttribute(_Integers(task.targets), "targets"), TaskLabels(task_labels)]
-    return TaskAwareSupervisedClassificationDataset([task], data_attributes=attributes)
-
-
-class _Integers(Sequence):
-    """A tensor read as Python integers, without the list that Avalanche would copy it into."""
-
-    def __init__(self, values: Tensor) -> None:
-        self._values = values.numpy()
-
-    def __len__(self) -> int:
-        return len(self._values)
-
-    def __getitem__(self, index: int | slice) -> int:  # type: ignore[override]
-        return self._values[index].tolist()
 
 
 class _Experience(DatasetExperience):
@@ -110,42 +92,37 @@ def describe_data(
     """
     if not isinstance(experience, _Experience):
         return
-    data = experience.benchmark.data
-    model.metadata.setdefault("preprocessing", data.preprocessing)
+    catalog, data = model.catalog, experience.benchmark.data
+    preprocessing = Preprocessing.from_json(data.preprocessing)
+    catalog.preprocessing = catalog.preprocessing or preprocessing
     if not learning:
         return
     label = experience.task_label if label is None else label
-    if model.router is not None and not any(data.labels):  # then each experience is a task
-        data = dataclasses.replace(data, task_labels=None)
-    new = data.metadata(label)
-    _spare_old_tasks(model, new, label)
-    for key, value in new.items():
-        if key.startswith("task_"):
-            model.metadata.setdefault(key, {}).update(value)
-        else:
-            model.metadata[key] = value
-    # A task from another model had its own names for the classes.
-    model.metadata.get("task_class_names", {}).pop(str(label), None)
+    name, classes = experience.task_name, experience.classes_in_this_experience
+    if label == experience.task_label and label in data.labels[: experience.current_experience]:
+        name = data.task_names[data.labels.index(label)]  # it goes on with an earlier experience's task
+        classes = sorted({*classes, *(catalog[label].classes or [])})
+    if model.needs_task_labels and model.tasks:
+        _spare_old_tasks(model, Task(label, name, classes, list(data.class_names)), preprocessing)
+    catalog.enter(Task(label, name, classes))
+    catalog.common_names, catalog.preprocessing = list(data.class_names), preprocessing
 
 
-def _spare_old_tasks(model: ContinualModel, new: dict[str, Any], label: int) -> None:
+def _spare_old_tasks(model: ContinualModel, new: Task, preprocessing: Preprocessing) -> None:
     """Data other than the model has learned from must not change its tasks unnoticed."""
-    if not model.needs_task_labels or not model.tasks:
-        return
-    old = model.metadata
-    if old.get("class_names", new["class_names"]) != new["class_names"]:
-        for known in model.task_labels:
-            old.setdefault("task_class_names", {}).setdefault(str(known), old["class_names"])
-    was, now = (names.get("task_names", {}).get(str(label)) for names in (old, new))
-    if model.has_task(label) and None not in (was, now) and was != now:
+    catalog = model.catalog
+    if catalog.common_names not in ([], new.class_names):
+        for old in map(catalog.__getitem__, model.task_labels):
+            catalog.enter(dataclasses.replace(old, class_names=old.class_names or catalog.common_names))
+    if model.has_task(new.label) and (was := catalog[new.label].name) not in (None, new.name):
         warnings.warn(
-            f"the task {now!r} has the label {label}, under which the model has learned {was!r}, and trains "
-            "over it. To add a task, put it after the old ones in one benchmark, and train on it alone.",
+            f"the task {new.name!r} has the label {new.label}, under which the model has learned {was!r}, and "
+            "trains over it. To add a task, put it after the old ones in one benchmark, and train on it alone.",
             stacklevel=2,
         )
-    if old["preprocessing"] != new["preprocessing"] and new["preprocessing"].get("pixels", True):
+    if catalog.preprocessing != preprocessing and preprocessing.pixels:
         warnings.warn(
-            f"this data has the preprocessing {new['preprocessing']}, but predict and export will apply the "
-            f"model's, {old['preprocessing']}. Give the benchmark that size, mean and std.",
+            f"this data has the preprocessing {preprocessing}, but the model's earlier tasks had "
+            f"{catalog.preprocessing}. Give the benchmark that size, mean and std.",
             stacklevel=2,
         )

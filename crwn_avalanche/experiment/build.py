@@ -15,8 +15,8 @@ from crwn_avalanche.experiment.config import Config
 from crwn_avalanche.models.base import ContinualModel
 from crwn_avalanche.recipes import Recipe
 from crwn_avalanche.seeding import seeded, using_threads
+from crwn_avalanche.strategies.adopted import build_adopted
 from crwn_avalanche.strategies.base import ContinualStrategy
-from crwn_avalanche.strategies.methods import adopt
 from crwn_avalanche.strategies.metrics import TaskMetrics
 
 # isort: split
@@ -90,17 +90,8 @@ def build_strategy(config: Config, model: ContinualModel) -> Any:
     ours = {"recipe": recipe, "seed": config.seed, **{name: getattr(config, name) for name in _HARDWARE}}
     if issubclass(cls, ContinualStrategy):
         return cls(model=model, evaluator=evaluator, **ours, **arguments)
-    if issubclass(cls, avalanche_strategies.JointTraining):
-        raise CRWNError("JointTraining has a loop of its own, without tasks: use the config mtl-joint")
-    ours.update(train_mb_size=None, train_epochs=None, eval_mb_size=arguments.pop("eval_mb_size"))
-    optimizer = recipe.make_optimizer(model.parameters())
-    parts = {"model": model, "optimizer": optimizer, "criterion": recipe.criterion, "evaluator": evaluator}
-    try:
-        return adopt(cls, **ours)(**parts, **arguments)
-    except CRWNError:
-        raise
-    except (TypeError, ValueError, AssertionError) as error:  # Avalanche checks arguments with `assert`
-        raise CRWNError(f"{cls.__name__} refused its arguments ({type(error).__name__}: {error})") from None
+    ours["eval_mb_size"] = arguments.pop("eval_mb_size")
+    return build_adopted(cls, arguments, model=model, evaluator=evaluator, **ours)
 
 
 def _named(section: str, values: dict[str, Any]) -> tuple[Any, dict[str, Any]]:

@@ -19,10 +19,10 @@ from crwn_avalanche.experiment.results import write_results
 from crwn_avalanche.experiment.yaml_file import dump_yaml
 from crwn_avalanche.report.page import write_page
 from crwn_avalanche.report.plugin import GeometryPlugin
+from crwn_avalanche.seam.plugins import without_loggers
 from crwn_avalanche.storage.checkpoint import Checkpoint
 from crwn_avalanche.storage.files import write_atomically
 from crwn_avalanche.strategies.hardware import gather, on_rank_zero, stop_other_ranks
-from crwn_avalanche.strategies.plugins import without_loggers
 
 _LIBRARIES = ("crwn-avalanche", "torch", "torchvision", "lightning", "avalanche-lib", "numpy")
 

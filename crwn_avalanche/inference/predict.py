@@ -13,9 +13,9 @@ from torch import Tensor
 from crwn_avalanche.data.images import find_files, read_image
 from crwn_avalanche.data.preprocessing import Preprocessing, conform
 from crwn_avalanche.errors import CRWNError
-from crwn_avalanche.inference.mode import evaluating
-from crwn_avalanche.inference.names import absent_classes, class_names, find_task, shares_classes, task_name
+from crwn_avalanche.models.abilities import InfersTask
 from crwn_avalanche.models.base import ContinualModel
+from crwn_avalanche.models.training import evaluating
 
 _BATCH = 64
 
@@ -48,7 +48,7 @@ def predict(
     Args:
         task: A name or a label. Without it a task is chosen for each image: see ``Prediction.task_from``.
     """
-    preprocessing = Preprocessing.of_model(model)
+    preprocessing = model.catalog.preprocessing or Preprocessing(model.input_shape, pixels=False)
     if not preprocessing.takes_images:
         raise CRWNError(
             "the model does not say how an image file becomes its input: it learned from features, from "
@@ -57,7 +57,7 @@ def predict(
         )
     if model.needs_task_labels and not model.tasks:
         raise CRWNError("the model has learned no task yet")
-    label = None if task is None else find_task(model, task)
+    label = None if task is None else model.catalog.find(task)
     files = _files(images)
     predictions = []
     with evaluating(model):
@@ -103,29 +103,29 @@ def _answers(
     elif model.router is not None and model.router.tasks:
         route = model.router.route(model, x)
         labels, source, unknown = route.tasks.tolist(), "router", route.unknown.tolist()
-        if shares_classes(model):  # otherwise the tasks' probabilities cannot be mixed
-            logits = model(x).cpu().masked_fill(absent_classes(model, None), -math.inf)
+        if model.catalog.shares_classes:  # otherwise the tasks' probabilities cannot be mixed
+            logits = model(x).cpu().masked_fill(model.catalog.absent(None), -math.inf)
     elif not model.needs_task_labels:
         labels = [None] * len(x)
     elif len(model.tasks) == 1:
         labels, source = model.task_labels * len(x), "only"
-    elif callable(infer_task := getattr(model, "infer_task", None)):
-        labels, source = infer_task(x, per_image=True).tolist(), "inferred"
+    elif isinstance(model, InfersTask):
+        labels, source = model.infer_task(x, per_image=True).tolist(), "inferred"
     else:
         labels, source = _surest_tasks(model, x), "guessed"
     if logits is None:
         logits = model.classify(
             model.encode(x), torch.tensor(labels) if model.needs_task_labels else None
         ).cpu()
-        logits = logits.masked_fill(torch.stack([absent_classes(model, each) for each in labels]), -math.inf)
+        logits = logits.masked_fill(torch.stack([model.catalog.absent(each) for each in labels]), -math.inf)
     confidences, classes = logits.float().softmax(1).max(1)
     for each, best, confidence, flag in zip(
         labels, classes.tolist(), confidences.tolist(), unknown, strict=True
     ):
         yield (
-            class_names(model, each)[best],
+            model.catalog.class_names(each)[best],
             confidence,
-            None if each is None else task_name(model, each),
+            None if each is None else model.catalog.name(each),
             source,
             flag,
         )

@@ -6,9 +6,10 @@ from typing import Any
 import torch
 from lightning.pytorch import LightningDataModule
 
-from crwn_avalanche.benchmarks.loading import batches_of, check_not_empty, merged, task_labels_in
+from crwn_avalanche.benchmarks.loading import check_not_empty, merged, task_labels_in
 from crwn_avalanche.data.batches import Batch, order_seed, share_of
 from crwn_avalanche.errors import CRWNError, check_int
+from crwn_avalanche.seam.datasets import batches_of
 
 
 class StreamDataModule(LightningDataModule):

@@ -9,16 +9,18 @@ from lightning.pytorch import LightningModule
 from torch import Tensor
 from torchmetrics.classification import MulticlassAccuracy
 
-from crwn_avalanche.benchmarks.loading import fit_router, labels_to_learn, task_labels_in, with_task_labels
+from crwn_avalanche.benchmarks.loading import fit_router, labels_to_learn, task_labels_in
 from crwn_avalanche.benchmarks.stream import describe_data
 from crwn_avalanche.data.batches import Batch, task_labels_of
 from crwn_avalanche.errors import CRWNError, check_int
 from crwn_avalanche.lit.datamodule import Share, StreamDataModule
-from crwn_avalanche.models.base import ContinualModel, finish_training, start_training
+from crwn_avalanche.models.base import ContinualModel
 from crwn_avalanche.models.features import FeatureCache, cached_origin
 from crwn_avalanche.models.flynet import FlyNet
 from crwn_avalanche.models.guard import Guard
+from crwn_avalanche.models.training import finish_training, start_training
 from crwn_avalanche.recipes import Recipe, skip_gpu_probe
+from crwn_avalanche.seam.datasets import with_task_labels
 from crwn_avalanche.seeding import using_threads
 from crwn_avalanche.storage.files import check_version
 from crwn_avalanche.storage.model import build_model, describe_model, order_tasks

@@ -1,9 +1,8 @@
 """A frozen network in front of a model."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
-from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -56,12 +55,12 @@ class Backbone(nn.Module):
         return super().train(False)
 
     @torch.no_grad()
-    def forward(self, x: Tensor, preprocessing: Mapping[str, Any] | None = None) -> Tensor:
+    def forward(self, x: Tensor, preprocessing: Preprocessing | None = None) -> Tensor:
         """``preprocessing`` is what ``x`` went through. Where that is unknown, its values are left alone."""
         if self.expects is None:
             return self._features(x)
-        if preprocessing and (applied := Preprocessing.from_json(preprocessing)).pixels:
-            x = self.expects.normalise(applied.restore(x).expand(-1, self.expects.shape[0], -1, -1))
+        if preprocessing and preprocessing.pixels:
+            x = self.expects.normalise(preprocessing.restore(x).expand(-1, self.expects.shape[0], -1, -1))
         if torch.compiler.is_compiling():  # a graph for any batch size cannot count chunks
             return self._features(x)
         # Batches are sized for small inputs; enlarged, a whole one would need gigabytes.

@@ -3,23 +3,28 @@
 import inspect
 import math
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor, nn
 
 from crwn_avalanche.errors import CRWNError, NotApplicable, check_int
 from crwn_avalanche.models.backbone import Backbone
-from crwn_avalanche.models.tasks import TaskModule, task_key, task_of_key
+from crwn_avalanche.models.catalog import TaskCatalog
+from crwn_avalanche.models.tasks import TaskModule, TaskState, task_key, task_of_key
 from crwn_avalanche.recipes import Recipe
 from crwn_avalanche.seeding import generator
+
+if TYPE_CHECKING:
+    from crwn_avalanche.models.router import Router
 
 
 class ContinualModel(TaskModule):
     """A classifier with a state for each task. A method implements ``make_task`` and ``forward_task``.
 
     Fixed matrices are buffers drawn from ``self.generator(...)``. Parameters outside ``tasks`` are shared
-    and train on every task, unless ``shared_parameters`` says otherwise.
+    and train on every task, unless ``shared_parameters`` says otherwise. A parameter whose ``requires_grad``
+    is false is frozen, and a module of such parameters stays in evaluation mode.
 
     Attributes:
         independent_tasks: Whether a task's result is the same whatever else is learned, in any order.
@@ -27,7 +32,8 @@ class ContinualModel(TaskModule):
         costly_encoding: Whether ``encode`` is dear enough that training should keep its results.
         default_recipe: How the method is trained unless the user says otherwise.
         arguments: What the constructor was given, from which a checkpoint builds the model again.
-        metadata: Names and preprocessing of the data, as JSON values; stored with the model.
+        metadata: The ``catalog`` as JSON values; stored with the model.
+        held: The parameters that are kept still while other tasks train.
         router: What names the task when no label is given, if anything does.
     """
 
@@ -65,7 +71,8 @@ class ContinualModel(TaskModule):
         self.num_classes = num_classes
         self.seed = seed
         self.metadata: dict[str, Any] = {}
-        self.router: Any = None
+        self.router: Router | None = None
+        self.held: list[Tensor] = []
         # torch refuses an optimiser without parameters, and users build theirs before the first task.
         self.placeholder = nn.Parameter(torch.empty(0), requires_grad=False)
         self.backbone = None if backbone is None else Backbone(backbone, self.input_shape)
@@ -96,7 +103,7 @@ class ContinualModel(TaskModule):
         x = x.to(self.placeholder.dtype)
         if self.backbone is None:
             return x.flatten(1)
-        return self.backbone(x.reshape(-1, *self.input_shape), self.metadata.get("preprocessing"))
+        return self.backbone(x.reshape(-1, *self.input_shape), self.catalog.preprocessing)
 
     def shared_parameters(self) -> list[nn.Parameter]:
         """The parameters outside the tasks that may train now."""
@@ -123,6 +130,32 @@ class ContinualModel(TaskModule):
     def device(self) -> torch.device:
         return self.placeholder.device
 
+    @property
+    def takes_task_labels(self) -> bool:
+        """Whether a caller that has task labels should give them."""
+        return self.needs_task_labels and self.router is None
+
+    @property
+    def catalog(self) -> TaskCatalog:
+        return TaskCatalog(self)
+
+    def train(self, mode: bool = True) -> "ContinualModel":
+        super().train(mode)
+        if mode:
+            self._rest_frozen(self, self.independent_tasks)
+        return self
+
+    def _rest_frozen(self, parent: nn.Module, shared_is_fixed: bool) -> None:
+        """In training mode, batch statistics would follow the latest task and change the earlier ones."""
+        for module in parent.children():
+            fixed = shared_is_fixed and module is not self.tasks
+            trains = [parameter.requires_grad for parameter in module.parameters()]
+            still = not any(trains) if trains else fixed and getattr(module, "track_running_stats", False)
+            if still and not isinstance(module, TaskState):  # that has no mode to speak of
+                module.eval()
+            else:
+                self._rest_frozen(module, fixed)
+
     def generator(self, *purpose: object) -> torch.Generator:
         return generator(self.seed, *purpose)
 
@@ -140,9 +173,7 @@ class ContinualModel(TaskModule):
         del self.tasks[key]
         if self.router is not None and self.router.has_task(label):
             del self.router.tasks[key]
-        for name, by_task in self.metadata.items():
-            if name.startswith("task_"):
-                by_task.pop(key, None)
+        self.catalog.remove(label)
 
     def task_parameters(self, label: int) -> list[nn.Parameter]:
         """Everything that training on this task changes."""
@@ -179,7 +210,7 @@ class ContinualModel(TaskModule):
             if len(self.tasks) > 1:
                 raise CRWNError(
                     "this model knows several tasks and has no router: call model(x, task_labels). Plugins "
-                    "that give no task labels, such as EWC, need a model that takes none, such as MLP."
+                    "that give no task labels, such as MAS, need a model that takes none, such as MLP."
                 )
             task_labels = next(iter(self.task_labels), 0)
         if isinstance(task_labels, str) or not isinstance(task_labels, Iterable):
@@ -223,21 +254,3 @@ def _refuse_training(gradient: Tensor) -> None:
         "the model has no task to train. Use one of this package's strategies, such as CRWN(model=...), or "
         "in a loop of your own call model.add_task(label) before you build the optimiser."
     )
-
-
-def start_training(model: ContinualModel, labels: Sequence[int]) -> list[nn.Parameter]:
-    """Add these tasks and freeze all others. Returns the parameters to optimise."""
-    for label in labels:
-        model.add_task(label)
-    trainable = list(dict.fromkeys(p for label in labels for p in model.task_parameters(label)))
-    model.requires_grad_(False)
-    for parameter in trainable:
-        parameter.requires_grad_(True)
-    return trainable
-
-
-def finish_training(model: ContinualModel, labels: Sequence[int]) -> None:
-    model.zero_grad()
-    for label in labels:
-        model.finish_task(label)
-    model.tasks.requires_grad_(True)

@@ -132,13 +132,16 @@ class ClosedFormNet(ContinualModel):
         guard.settle()
         sums.make_room(y)
         for inputs, labels in zip(x.split(_BLOCK), y.split(_BLOCK), strict=True):
-            sums.add(self.hidden(self.encode(inputs.to(self.device))), labels)
-        self.absorb(sums)
+            self.accumulate(sums, self.encode(inputs.to(self.device)), labels)
+        self.solve(sums)
 
     def new_sums(self) -> Sums:
         return Sums(self.units, self.num_classes, self.device)
 
-    def absorb(self, new: Sums) -> None:
+    def accumulate(self, sums: Sums, features: Tensor, labels: Tensor) -> None:
+        sums.add(self.hidden(features), labels)
+
+    def solve(self, new: Sums) -> None:
         """Add sums, which are used up, and solve. If that fails, the model is left as it was."""
         old = self.sums
         new.gram += old.gram

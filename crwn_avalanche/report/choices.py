@@ -63,8 +63,8 @@ def close_up(model: ContinualModel, result: Reconstruction) -> tuple[list[int], 
 
 def named_classes(model: ContinualModel, result: Reconstruction, rows: Sequence[int]) -> dict[int, str]:
     """Up to ten classes that occur in these rows of ``result``."""
-    names = model.metadata.get("class_names", [])
+    names = model.catalog.class_names(None)
     targets = list(range(model.num_classes))
     if result.class_means is not None:
         targets = [target for target in targets if np.isfinite(result.class_means[rows, target]).any()]
-    return {target: str(names[target] if target < len(names) else target) for target in targets[:10]}
+    return {target: str(names[target]) for target in targets[:10]}

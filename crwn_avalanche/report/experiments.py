@@ -8,6 +8,7 @@ import numpy as np
 from crwn_avalanche import analysis
 from crwn_avalanche.analysis import views
 from crwn_avalanche.analysis.examples import by_task, training_data
+from crwn_avalanche.models.abilities import Represents
 from crwn_avalanche.models.base import ContinualModel
 from crwn_avalanche.report import choices, geometry
 from crwn_avalanche.report.gallery import Gallery, Section, matrix_rows
@@ -109,7 +110,7 @@ def _phylogeny(section: Section, tree: analysis.Phylogeny, gallery: Gallery) -> 
 
 def _similarity(section: Section, run: Run, gallery: Gallery) -> None:
     model = run.model()
-    views.require(model, "represent", "hashed representation to compare")
+    views.require(model, Represents, "hashed representation to compare")
     data = run.data()
     known = views.chosen_tasks(model, None, by_task(data, model))
     labels = choices.at_random(known, 36)

@@ -9,12 +9,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-import crwn_avalanche
 from crwn_avalanche.errors import CRWNError
 from crwn_avalanche.models.backbone import without_download
 from crwn_avalanche.models.base import ContinualModel
 from crwn_avalanche.models.router import Router
 from crwn_avalanche.models.tasks import task_of_key
+from crwn_avalanche.registry import registered, with_former_values
 from crwn_avalanche.seeding import seeded
 from crwn_avalanche.storage.checkpoint import Checkpoint
 
@@ -59,10 +59,17 @@ def build_model(description: dict[str, Any], backbone: nn.Module | None = None) 
         if backbone is None:
             raise CRWNError("this model was built on your own module: pass one like it as backbone=...")
         arguments["backbone"] = backbone
-    with without_download(), seeded(0):
-        model = _model_class(description["class"])(**arguments)
-    if description["router"] is not None:
-        model.router = Router(**description["router"])
+    cls = _model_class(description["class"])
+    try:
+        with without_download(), seeded(0):
+            model = cls(**with_former_values(cls, arguments, inspect.signature(cls.__init__).parameters))
+        if description["router"] is not None:
+            model.router = Router(**description["router"])
+    except TypeError as error:
+        raise CRWNError(
+            f"the checkpoint's arguments do not fit this {cls.__name__} ({error}). If a newer release "
+            "wrote it, upgrade crwn-avalanche."
+        ) from error
     return model
 
 
@@ -82,7 +89,10 @@ def restore_model(model: ContinualModel, stored: dict[str, Any], checkpoint: Che
     state = {key: tensor for name in stored["files"].values() for key, tensor in checkpoint.get(name).items()}
     for label in model.task_labels:
         model.remove_task(label)
-    model.load_state_dict(state)
+    try:
+        model.load_state_dict(state)
+    except RuntimeError as error:
+        raise CRWNError(f"the tensors in {checkpoint.folder} do not fit this model: {error}") from None
     order_tasks(model, stored["tasks"])
     model.metadata = stored["metadata"]
 
@@ -111,16 +121,14 @@ def _plain(model: ContinualModel, name: str, value: Any) -> Any:
 
 def _class_name(cls: type) -> str:
     """Our own models go by their public name, which outlives any move between files."""
-    ours = cls.__module__.startswith("crwn_avalanche.") and cls.__name__ in crwn_avalanche.__all__
+    ours = registered("model").get(cls.__name__) is cls
     return cls.__name__ if ours else f"{cls.__module__}.{cls.__qualname__}"
 
 
 def _model_class(name: str) -> type[ContinualModel]:
     """A checkpoint never causes an import: a user's class must be defined already."""
-    if name in crwn_avalanche.__all__:
-        ours = getattr(crwn_avalanche, name)
-        if inspect.isclass(ours) and issubclass(ours, ContinualModel):
-            return ours
+    if name in registered("model"):
+        return registered("model")[name]
     defined = list(_subclasses(ContinualModel))
     exact = [cls for cls in defined if _class_name(cls) == name]
     # A class that was defined in a script has another module name when that script is imported.

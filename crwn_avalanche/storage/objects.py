@@ -93,10 +93,9 @@ class Codec:
             return "device", value.type == "cpu"
         if isinstance(value, collections.deque):
             return "deque", self.encode([list(value), value.maxlen], path)
-        if type(value) is torch.Size or type(value) in _SEQUENCES.values():
-            return "tuple" if isinstance(value, tuple) else type(value).__name__, self.encode(
-                list(value), path
-            )
+        if type(value) in (tuple, torch.Size) or isinstance(value, set | frozenset):
+            kind = next(name for name, cls in _SEQUENCES.items() if isinstance(value, cls))
+            return kind, self.encode(list(value), path)
         if isinstance(value, dict):
             keys = [json.dumps(self.encode(key, path)) for key in value]
             items = [self.encode(item, f"{path}[{key!r}]") for key, item in value.items()]

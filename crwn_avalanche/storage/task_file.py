@@ -1,11 +1,10 @@
 """One task as a small file that another model with the same fixed matrices can take in."""
 
-import hashlib
+import copy
 import json
 import math
 import unicodedata
 import warnings
-from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -14,11 +13,13 @@ import safetensors.torch
 import torch
 from torch import Tensor
 
+from crwn_avalanche.data.preprocessing import Preprocessing
+from crwn_avalanche.digests import tensors_digest
 from crwn_avalanche.errors import CRWNError, NotApplicable, check_int
-from crwn_avalanche.inference.mode import evaluating
-from crwn_avalanche.inference.names import class_names, find_task, task_name
 from crwn_avalanche.models.base import ContinualModel
+from crwn_avalanche.models.catalog import Task
 from crwn_avalanche.models.router import Router
+from crwn_avalanche.models.training import evaluating
 from crwn_avalanche.storage.files import check_version
 from crwn_avalanche.storage.new_file import write_new
 
@@ -30,9 +31,9 @@ def save_task(model: ContinualModel, task: str | int, path: Path | str, *, overw
     """Write a task, given by name or label, with its name, its classes and what the router knows of it."""
     if not model.needs_task_labels:
         raise NotApplicable(f"{type(model).__name__} keeps nothing for a single task: save the whole model")
-    label = find_task(model, task)
-    routed = model.router is not None and model.router.has_task(label)
-    parts = {"task": model.task(label)} | ({"router": model.router.task(label)} if routed else {})
+    label = model.catalog.find(task)
+    router = model.router if model.router is not None and model.router.has_task(label) else None
+    parts = {"task": model.task(label)} | ({"router": router.task(label)} if router else {})
     tensors = {
         f"{part}.{key}": tensor.cpu().contiguous().clone()
         for part, module in parts.items()
@@ -42,15 +43,15 @@ def save_task(model: ContinualModel, task: str | int, path: Path | str, *, overw
     about = {
         "format_version": FORMAT_VERSION,
         "label": label,
-        "name": model.metadata.get("task_names", {}).get(str(label)),
-        "classes": model.metadata.get("task_classes", {}).get(str(label)),
-        "class_names": class_names(model, label),
-        "preprocessing": model.metadata.get("preprocessing"),
+        "name": model.catalog[label].name,
+        "classes": model.catalog[label].classes,
+        "class_names": model.catalog.class_names(label),
+        "preprocessing": _preprocessing(model),
         "model": f"{type(model).__name__} with seed {model.seed}",
         "fixed": _fixed_digest(model),
-        "router": model.router.arguments if routed else None,
+        "router": router and router.arguments,
     }
-    header = {_HEADER: json.dumps({**about, "sha256": _digest(tensors, about)})}
+    header = {_HEADER: json.dumps({**about, "sha256": tensors_digest(tensors, about)})}
     write_new(Path(path), lambda: safetensors.torch.save(tensors, header), overwrite=overwrite)
 
 
@@ -69,8 +70,10 @@ def load_task(
     name = about["name"] if name is None else unicodedata.normalize("NFC", name)
     label = _free_label(model, about["label"], name, label)
 
-    metadata, router = model.metadata, model.router
-    model.metadata = _with_task(model, about, label, name)
+    metadata, router = copy.deepcopy(model.metadata), model.router
+    model.catalog.enter(Task(label, name, about["classes"], about["class_names"]))
+    if about["preprocessing"] and not model.tasks:
+        model.catalog.preprocessing = Preprocessing.from_json(about["preprocessing"])
     if about["router"] and router is None and not model.tasks:
         model.router = Router(**about["router"])
     try:
@@ -94,7 +97,7 @@ def _read(path: Path) -> tuple[dict[str, Any], dict[str, Tensor]]:
     except (KeyError, TypeError, ValueError):
         raise CRWNError(f"{path} was not written by save_task, or is damaged") from None
     check_version(path, version, FORMAT_VERSION)
-    if about.pop("sha256", None) != _digest(tensors, about):
+    if about.pop("sha256", None) != tensors_digest(tensors, about):
         raise CRWNError(f"{path} is damaged: its content does not match its digest")
     return about, tensors
 
@@ -106,7 +109,7 @@ def _check_fit(model: ContinualModel, about: dict[str, Any], path: Path) -> None
             f"{type(model).__name__} with seed {model.seed}. Both need the same seed, encoder, input shape, "
             "number of classes and size, and shared weights must not have trained since."
         )
-    theirs, ours = about["preprocessing"], model.metadata.get("preprocessing")
+    theirs, ours = about["preprocessing"], _preprocessing(model)
     if theirs and ours and theirs != ours:
         raise CRWNError(f"{path} was learned with the preprocessing {theirs}, but this model has {ours}")
     if about["router"] and model.router is not None and about["router"]["size"] != model.router.size:
@@ -117,7 +120,7 @@ def _check_fit(model: ContinualModel, about: dict[str, Any], path: Path) -> None
 
 
 def _free_label(model: ContinualModel, own: int, name: str | None, wanted: int | None) -> int:
-    if name in [task_name(model, label) for label in model.task_labels]:
+    if name in [model.catalog.name(label) for label in model.task_labels]:
         raise CRWNError(f"the model already has a task called {name!r}: remove it, or pass another name")
     if wanted is not None:
         check_int("label", wanted, 0)
@@ -127,22 +130,9 @@ def _free_label(model: ContinualModel, own: int, name: str | None, wanted: int |
             )
         return int(wanted)
     # Tasks that the model's stream has yet to bring keep their labels.
-    planned = {known: int(label) for label, known in model.metadata.get("task_names", {}).items()}
+    planned = model.catalog.named
     taken = {*model.task_labels, *planned.values()}
-    return planned.get(name, max(taken) + 1 if own in taken else own)
-
-
-def _with_task(model: ContinualModel, about: dict[str, Any], label: int, name: str | None) -> dict[str, Any]:
-    """A copy of the model's metadata that includes the task."""
-    metadata = json.loads(json.dumps(model.metadata))
-    if about["preprocessing"] and not model.tasks:
-        metadata.setdefault("preprocessing", about["preprocessing"])
-    entries = {"task_names": name, "task_classes": about["classes"], "task_class_names": about["class_names"]}
-    for key, value in entries.items():
-        metadata.setdefault(key, {}).pop(str(label), None)
-        if value is not None:
-            metadata[key][str(label)] = value
-    return metadata
+    return planned.get(name or "", max(taken) + 1 if own in taken else own)
 
 
 def _insert(
@@ -178,15 +168,10 @@ def _probe(model: ContinualModel, label: int) -> Tensor:
         return model(inputs.reshape(2, *model.input_shape).to(model.device), label).float().cpu().contiguous()
 
 
+def _preprocessing(model: ContinualModel) -> dict[str, Any] | None:
+    return known.to_json() if (known := model.catalog.preprocessing) else None
+
+
 def _fixed_digest(model: ContinualModel) -> str:
     shared = {key: tensor for key, tensor in model.task_state(None).items() if not key.startswith("router.")}
-    return _digest(shared, [list(map(int, model.input_shape)), int(model.num_classes)])
-
-
-def _digest(tensors: Mapping[str, Tensor], about: object) -> str:
-    digest = hashlib.sha256(json.dumps(about, sort_keys=True).encode())
-    for key, tensor in sorted(tensors.items()):
-        if tensor.numel():
-            digest.update(f"{key} {tensor.dtype} {list(tensor.shape)}".encode())
-            digest.update(tensor.cpu().contiguous().reshape(-1).view(torch.uint8).numpy().data)
-    return digest.hexdigest()
+    return tensors_digest(shared, [list(map(int, model.input_shape)), int(model.num_classes)])

@@ -1,3 +1,3 @@
 """Avalanche strategies on Lightning Fabric."""
 
-import crwn_avalanche.benchmarks  # noqa: F401  (imports Avalanche quietly)
+import crwn_avalanche.seam  # noqa: F401  (imports Avalanche quietly)

@@ -8,22 +8,24 @@ from typing import Any
 
 import torch
 from avalanche.training.plugins.evaluation import default_evaluator
-from avalanche.training.templates.base import _group_experiences_by_stream
 from lightning.fabric import Fabric
 
 from crwn_avalanche.benchmarks.loading import check_not_empty, fit_router, labels_to_learn, task_labels_in
 from crwn_avalanche.benchmarks.stream import describe_data
 from crwn_avalanche.data.batches import order_seed
 from crwn_avalanche.errors import CRWNError, check_int
-from crwn_avalanche.models.base import ContinualModel, finish_training
+from crwn_avalanche.models.base import ContinualModel
 from crwn_avalanche.models.guard import Guard
 from crwn_avalanche.models.router import Router, as_router
+from crwn_avalanche.models.training import finish_training
 from crwn_avalanche.recipes import Recipe
+from crwn_avalanche.seam.mended_plugins import mend
+from crwn_avalanche.seam.plugins import forget_watched, is_observer, watch_current_task, without_loggers
+from crwn_avalanche.seam.processes import avalanche_unaware, drop_loggers
 from crwn_avalanche.seeding import derive_seed, seeded, using_threads
 from crwn_avalanche.storage.checkpoint import Checkpoint
 from crwn_avalanche.strategies import hardware
 from crwn_avalanche.strategies.loop import ExperienceLoop
-from crwn_avalanche.strategies.plugins import forget_watched, is_observer, watch_current_task, without_loggers
 from crwn_avalanche.strategies.state import resume_strategy, save_strategy
 from crwn_avalanche.strategies.task_parallel import TaskParallel, choose_mode
 
@@ -44,6 +46,7 @@ class ContinualStrategy(ExperienceLoop):
     """
 
     default_model: type[ContinualModel] | None = None
+    not_saved: tuple[str, ...] = ()  # a checkpoint holds every other attribute that a subclass adds
 
     def __init__(
         self,
@@ -94,7 +97,7 @@ class ContinualStrategy(ExperienceLoop):
             accelerator, devices = torch.device(device).type, [torch.device(device).index or 0]
         self.fabric = fabric or hardware.start_fabric(accelerator, devices, num_nodes, precision)
         plugins = [p for p in plugins or [] if self.fabric.is_global_zero or not is_observer(p)]
-        with hardware.avalanche_unaware(), without_loggers():
+        with avalanche_unaware(), without_loggers():
             super().__init__(
                 model=model.to(self.fabric.device),
                 optimizer=optimizer or self.recipe.make_optimizer([model.placeholder]),
@@ -110,9 +113,9 @@ class ContinualStrategy(ExperienceLoop):
             )
         self.train_steps = self.recipe.steps
         if not self.fabric.is_global_zero:
-            hardware.drop_loggers(self.evaluator)
+            drop_loggers(self.evaluator)
         self._wanted_parallel, self._plugins_checked, self.parallel = parallel, -1, "single"
-        self._choose_parallel()
+        self._meet_plugins()
         self._task_parallel = TaskParallel(self)
         self._visits: dict[str, int] = {}
         self._labels, self._order_seed = [], 0
@@ -127,13 +130,13 @@ class ContinualStrategy(ExperienceLoop):
         experiences = experiences if isinstance(experiences, Iterable) else [experiences]
         if self.eval_every >= 0:
             experiences = list(experiences)
-        self._choose_parallel()
+        self._meet_plugins()
         self.is_training = True
         self.model.train().to(self.device)
         watched = [] if self.eval_every < 0 else [experiences] if eval_streams is None else eval_streams
         try:
             with self._session(derive_seed(self.seed, "stream", self.clock.train_exp_counter)):
-                self._eval_streams = _group_experiences_by_stream(watched)
+                self._watch(watched)
                 forget_watched(self)
                 self._before_training(**kwargs)
                 for experience in experiences:
@@ -167,6 +170,8 @@ class ContinualStrategy(ExperienceLoop):
         return self.clock.train_exp_counter
 
     def _save(self, folder: str | Path, overwrite: bool = False, extra: Any = None) -> None:
+        self._meet_plugins()
+
         def write() -> None:
             fresh = Checkpoint(folder)
             checkpoint = (
@@ -182,6 +187,7 @@ class ContinualStrategy(ExperienceLoop):
         hardware.on_rank_zero(self.fabric, write)
 
     def _resume(self, folder: str | Path) -> Any:
+        self._meet_plugins()
         checkpoint = Checkpoint(folder)
         extra = resume_strategy(self, checkpoint)
         self._checkpoint, self._task_parallel = checkpoint, TaskParallel(self)
@@ -229,24 +235,26 @@ class ContinualStrategy(ExperienceLoop):
         return labels_to_learn(self.model, experience)
 
     def _before_training_epoch(self, **kwargs: Any) -> None:
-        watch_current_task(self)
+        watch_current_task(self, self._labels)
         super()._before_training_epoch(**kwargs)
 
     def _before_training_iteration(self, **kwargs: Any) -> None:
         if self.eval_every > 0:
-            watch_current_task(self)
+            watch_current_task(self, self._labels)
         super()._before_training_iteration(**kwargs)
 
-    def _choose_parallel(self) -> None:
-        """Again whenever plugins were added, as Avalanche's own strategies do after they are built."""
+    def _meet_plugins(self) -> None:
+        """Mend them and choose the parallel mode. Called often, since strategies add plugins once built."""
         plugins = [plugin for plugin in self.plugins if not is_observer(plugin)]
+        for part in (self, *plugins):
+            mend(part)
         if len(plugins) != self._plugins_checked:
             self.parallel = choose_mode(self._wanted_parallel, self.model, plugins, self.fabric)
             self._plugins_checked = len(plugins)
 
     @contextlib.contextmanager
     def _session(self, seed: int) -> Iterator[None]:
-        with using_threads(self.threads), seeded(seed, self.device), hardware.avalanche_unaware():
+        with using_threads(self.threads), seeded(seed, self.device), avalanche_unaware():
             yield
 
     @contextlib.contextmanager

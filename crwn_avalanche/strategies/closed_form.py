@@ -7,7 +7,8 @@ from torch import Tensor
 
 from crwn_avalanche.data.batches import share_of
 from crwn_avalanche.errors import CRWNError
-from crwn_avalanche.models.closed_form import MOST_CLASSES, ClosedFormNet, Sums
+from crwn_avalanche.models.abilities import Solvable
+from crwn_avalanche.models.closed_form import MOST_CLASSES, ClosedFormNet
 from crwn_avalanche.registry import register
 from crwn_avalanche.strategies.base import ContinualStrategy
 from crwn_avalanche.strategies.data_parallel import shared_logits
@@ -16,7 +17,7 @@ from crwn_avalanche.strategies.hardware import total
 
 @register("strategy")
 class ClosedForm(ContinualStrategy):
-    """Adds each experience to the sums of a ``ClosedFormNet`` and solves for its read-out.
+    """Adds each experience to the sums of a model such as ``ClosedFormNet``, and solves for its read-out.
 
     Task labels are ignored, and new classes may come at any time. During training, metrics see the
     predictions of the read-out from before the experience. Several processes each sum a share of every batch.
@@ -26,62 +27,56 @@ class ClosedForm(ContinualStrategy):
     model: ClosedFormNet
 
     def __init__(self, **kwargs: Any) -> None:
-        self._sums: Sums | None = None
-        self._hidden: Tensor | None = None
         super().__init__(**kwargs)
-        if not isinstance(self.model, ClosedFormNet):
-            raise CRWNError(f"ClosedForm needs a ClosedFormNet, not a {type(self.model).__name__}")
-        self._check_budget()
-
-    def _check_budget(self) -> None:
-        if self.train_steps or self.train_epochs != 1:
-            raise CRWNError("ClosedForm takes one pass over the data: leave epochs at 1, and give no steps")
+        if not isinstance(self.model, Solvable):
+            raise CRWNError(
+                f"ClosedForm needs a ClosedFormNet or its like, not a {type(self.model).__name__}"
+            )
+        self.check_model_and_optimizer()
 
     def _label_limit(self) -> int:
         return MOST_CLASSES
 
     def check_model_and_optimizer(self, **kwargs: Any) -> None:
-        self._check_budget()
+        if self.train_steps or self.train_epochs != 1:
+            raise CRWNError("ClosedForm takes one pass over the data: leave epochs at 1, and give no steps")
         for label in self._labels:
             self.model.add_task(label)
 
-    def training_epoch(self, **kwargs: Any) -> None:
-        # The model gets the sums only once they are complete, so bad data leaves no trace in it.
-        self._sums = sums = self.model.new_sums()
-        try:
-            super().training_epoch(**kwargs)
-        finally:
-            self._sums = self._hidden = None
-        if self.parallel == "data":
-            for name, mine in list(sums.named_buffers()):
-                setattr(sums, name, total(self.fabric, mine))
-        self.model.absorb(sums)
-
     @torch.no_grad()
+    def training_epoch(self, **kwargs: Any) -> None:
+        """There is no backward pass and no update, so plugins hear of neither."""
+        sums, ranks = self.model.new_sums(), (self.fabric.global_rank, self.fabric.world_size)
+
+        def take(rows: slice) -> Tensor:
+            with self.fabric.autocast():
+                features = self.model.encode(self.mb_x[rows])
+                if rows in (slice(None), share_of(len(self.mb_y), *ranks)):  # an empty share computes one row
+                    self.model.accumulate(sums, features, self.mb_y[rows])
+                return self.model.classify(features, None).float()
+
+        for batch in self.dataloader:
+            self.mbatch = batch
+            self._unpack_minibatch()
+            self._before_training_iteration(**kwargs)
+            self._before_forward(**kwargs)
+            sums.make_room(self.mb_y)  # from the whole batch, so that all ranks keep one shape
+            shared = self.parallel == "data"
+            scores = shared_logits(self.fabric, len(self.mb_y), take) if shared else take(slice(None))
+            self.mb_output = self._widened(scores.detach())
+            self._after_forward(**kwargs)
+            self.loss = self.criterion()
+            self._after_training_iteration(**kwargs)
+        self._guard.settle()
+        if self.parallel == "data":
+            for mine in sums.buffers():
+                mine.copy_(total(self.fabric, mine))
+        self.model.solve(sums)
+
     def forward(self) -> Tensor:
-        if not self.is_training:
-            scores = super().forward()
-        elif self.parallel == "data":
-            scores = shared_logits(self.fabric, len(self.mb_x), self._scores).detach()
-        else:
-            scores = self._scores(slice(None))
-        # The loss needs a column for every label, even of a class that the model has yet to meet.
+        return self._widened(super().forward())
+
+    def _widened(self, scores: Tensor) -> Tensor:
+        """The loss needs a column for every label, even of a class that the model has yet to meet."""
         missing = max(int(self.mb_y.max()) + 1 - scores.shape[1], 0)
         return torch.cat([scores, (scores.amin(1, keepdim=True) - 1).expand(-1, missing)], 1)
-
-    def _scores(self, rows: slice) -> Tensor:
-        with self.fabric.autocast():
-            features = self.model.encode(self.mb_x[rows])
-            self._hidden = self.model.hidden(features)
-            return self.model.classify(features, None).float()
-
-    def backward(self) -> None:
-        """Nothing: there are no gradients."""
-
-    def optimizer_step(self) -> None:
-        assert self._sums is not None and self._hidden is not None
-        labels = self.mb_y
-        self._sums.make_room(labels)  # from the whole batch, so that all ranks keep one shape
-        if self.parallel == "data":
-            labels = labels[share_of(len(labels), self.fabric.global_rank, self.fabric.world_size)]
-        self._sums.add(self._hidden[: len(labels)], labels)  # an empty share computed one row all the same

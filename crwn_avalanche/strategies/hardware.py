@@ -4,13 +4,9 @@ import contextlib
 import logging
 import sys
 from collections.abc import Callable, Iterator
-from pathlib import Path
 from typing import Any, TypeVar
-from unittest import mock
 
 import torch
-from avalanche.distributed import DistributedHelper
-from avalanche.logging import TensorboardLogger
 from lightning.fabric import Fabric
 from lightning.fabric.utilities.exceptions import MisconfigurationException
 from torch import Tensor
@@ -67,26 +63,6 @@ def _lightning_quiet() -> Iterator[None]:
         yield
     finally:
         logging.disable(before)
-
-
-@contextlib.contextmanager
-def avalanche_unaware() -> Iterator[None]:
-    """Hide the process group from Avalanche, which would shard and pad every loader and stop reshuffling."""
-    if not torch.distributed.is_available() or not torch.distributed.is_initialized():
-        yield
-        return
-    with mock.patch.multiple(type(DistributedHelper), is_distributed=False, rank=0, world_size=1):
-        yield
-
-
-def drop_loggers(evaluator: Any) -> None:
-    """For ranks other than 0, whose copy of the user's script has opened loggers of its own."""
-    for logger in evaluator.loggers:
-        if isinstance(logger, TensorboardLogger):
-            events = Path(logger.writer._get_file_writer().event_writer._file_name)
-            logger.writer.close()
-            events.unlink(missing_ok=True)
-    evaluator.loggers = []
 
 
 @contextlib.contextmanager

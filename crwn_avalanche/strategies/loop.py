@@ -8,17 +8,19 @@ from typing import Any
 from lightning.fabric import Fabric
 from torch import Tensor
 
-from crwn_avalanche.benchmarks.loading import batches_of, check_not_empty, sped_up, with_task_labels
+from crwn_avalanche.benchmarks.loading import check_not_empty
 from crwn_avalanche.benchmarks.stream import describe_data
 from crwn_avalanche.data.batches import Batch, task_labels_of
 from crwn_avalanche.errors import CRWNError
-from crwn_avalanche.models.base import ContinualModel, finish_training, start_training
+from crwn_avalanche.models.base import ContinualModel
 from crwn_avalanche.models.features import FeatureCache, cached_origin
 from crwn_avalanche.models.guard import Guard
+from crwn_avalanche.models.training import finish_training, start_training
 from crwn_avalanche.recipes import Recipe, skip_gpu_probe
+from crwn_avalanche.seam.datasets import batches_of, sped_up, with_task_labels
+from crwn_avalanche.seam.plugins import touches_eval_batches
+from crwn_avalanche.seam.template import StepHooks
 from crwn_avalanche.strategies.data_parallel import average_gradients, shared_logits, with_logits
-from crwn_avalanche.strategies.hooks import StepHooks
-from crwn_avalanche.strategies.plugins import touches_eval_batches
 
 _LOADER_ARGUMENTS = ("num_workers", "pin_memory", "persistent_workers")
 
@@ -116,26 +118,33 @@ class ExperienceLoop(StepHooks):
         if not len(self.dataloader):
             raise CRWNError("the experience has fewer examples than one batch, and drop_last drops them all")
         if self.train_steps:
-            self._total_steps = self.train_steps * len(self._labels)
+            self._total_steps = self.train_steps * self._budget_tasks()
             self._epochs = math.ceil(self._total_steps / len(self.dataloader))
         else:
             self._total_steps = self._epochs * len(self.dataloader)
 
+    def _budget_tasks(self) -> int:
+        """How many tasks' steps the experience gets. Joint training brings several experiences as one."""
+        return max(len(self._labels), len(getattr(self.experience, "positions", ())))
+
     def _train_exp(self, experience: Any, eval_streams: Any = None, **kwargs: Any) -> None:
+        """The budget is kept here, so that it also binds a strategy with a ``training_epoch`` of its own."""
         self.dataloader = sped_up(self.dataloader, self.device)
         self._plan_steps()  # again, since a plugin may have replaced the loader
         self._step, self._stop_training = 0, False
-        super()._train_exp(experience, **kwargs)
+        for _ in range(self.train_epochs):
+            self._before_training_epoch(**kwargs)
+            if self._stop_training:
+                break
+            loader, left = self.dataloader, self._total_steps - self._step
+            if self.train_steps and left < len(loader):
+                self.dataloader = _Sized(itertools.islice(loader, left), left)
+            self.training_epoch(**kwargs)
+            self.dataloader = loader
+            self._guard.settle()
+            self._after_training_epoch(**kwargs)
         self._stop_training = False
         finish_training(self.model, self._labels)
-
-    def training_epoch(self, **kwargs: Any) -> None:
-        loader, left = self.dataloader, self._total_steps - self._step
-        if self.train_steps and left < len(loader):
-            self.dataloader = _Sized(itertools.islice(loader, left), left)
-        super().training_epoch(**kwargs)
-        self.dataloader = loader
-        self._guard.settle()
 
     def eval_epoch(self, **kwargs: Any) -> None:
         # A plugin that changes batches needs its change to come before the logits.

@@ -98,16 +98,3 @@ class MTL(ContinualStrategy):
         for part in parts:
             describe_data(self.model, part)
         return super().train(merged(parts), [parts] if eval_streams is None else eval_streams, **kwargs)
-
-
-def adopt(foreign: type, **ours: Any) -> type:
-    """One of Avalanche's strategies, or a user's, on our loop: the same batches, budget, devices and saving.
-
-    What the class overrides still comes first. ``ours`` are the arguments that it knows nothing of.
-    """
-
-    class Adopted(ContinualStrategy):
-        def __init__(self, **kwargs: Any) -> None:
-            super().__init__(**{**kwargs, **ours})
-
-    return type(foreign.__name__, (foreign, Adopted), {"__module__": foreign.__module__})

@@ -6,6 +6,7 @@ from typing import Any
 
 from avalanche.evaluation import PluginMetric
 from avalanche.evaluation.metric_results import MetricValue
+from avalanche.training.templates import SupervisedTemplate
 
 
 class TaskMetrics(PluginMetric[dict[str, Any]]):
@@ -31,6 +32,13 @@ class TaskMetrics(PluginMetric[dict[str, Any]]):
         self._losses: dict[int, float] = {}
         self._sums: list[Any] = [0, 0, 0]
 
+    def state_dict(self) -> dict[str, Any]:
+        return {"order": self.order, "accuracy": self.accuracy}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.reset()
+        self.__dict__.update(state)
+
     @property
     def learned(self) -> int:
         return len(self.order)
@@ -54,19 +62,19 @@ class TaskMetrics(PluginMetric[dict[str, Any]]):
             "forward_transfer": _mean(self._gain(task, 0, self.order.index(task)) for task in [*latest][1:]),
         }
 
-    def before_training_exp(self, strategy: Any) -> None:
+    def before_training_exp(self, strategy: SupervisedTemplate) -> None:
         self._training = True
         self._train_sums: list[Any] = [0, 0]
 
-    def before_training_epoch(self, strategy: Any) -> None:
+    def before_training_epoch(self, strategy: SupervisedTemplate) -> None:
         self._new_epoch = True
 
-    def after_training_iteration(self, strategy: Any) -> None:
+    def after_training_iteration(self, strategy: SupervisedTemplate) -> None:
         loss, count = (0, 0) if self._new_epoch else self._train_sums
         size, self._new_epoch = len(strategy.mb_y), False
         self._train_sums = [loss + strategy.loss.detach() * size, count + size]
 
-    def after_training_exp(self, strategy: Any) -> list[MetricValue]:
+    def after_training_exp(self, strategy: SupervisedTemplate) -> list[MetricValue]:
         self._training = False
         # Joint training brings several at once.
         positions = getattr(strategy.experience, "positions", [strategy.experience.current_experience])
@@ -74,18 +82,18 @@ class TaskMetrics(PluginMetric[dict[str, Any]]):
         (loss, count), self._train_sums, self._new_epoch = self._train_sums, [0, 0], True
         return self._values({"loss/train": float(loss) / count if count else None})
 
-    def before_eval(self, strategy: Any) -> None:
+    def before_eval(self, strategy: SupervisedTemplate) -> None:
         self._losses = {}
 
-    def before_eval_exp(self, strategy: Any) -> None:
+    def before_eval_exp(self, strategy: SupervisedTemplate) -> None:
         self._sums = [0, 0, 0]
 
-    def after_eval_iteration(self, strategy: Any) -> None:
+    def after_eval_iteration(self, strategy: SupervisedTemplate) -> None:
         size = len(strategy.mb_y)
         batch = (strategy.mb_output.argmax(1) == strategy.mb_y).sum(), strategy.loss * size, size
         self._sums = [old + new for old, new in zip(self._sums, batch, strict=True)]
 
-    def after_eval_exp(self, strategy: Any) -> list[MetricValue]:
+    def after_eval_exp(self, strategy: SupervisedTemplate) -> list[MetricValue]:
         (correct, loss, count), self._sums = self._sums, [0, 0, 0]
         if self._training or strategy.experience.origin_stream.name != self.stream:
             return []
@@ -94,7 +102,7 @@ class TaskMetrics(PluginMetric[dict[str, Any]]):
         self._losses[task] = float(loss) / count
         return self._values({f"accuracy/task_{task:03}": accuracy})
 
-    def after_eval(self, strategy: Any) -> list[MetricValue]:
+    def after_eval(self, strategy: SupervisedTemplate) -> list[MetricValue]:
         losses, self._losses = self._losses, {}
         if not losses:
             return []

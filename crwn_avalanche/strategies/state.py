@@ -8,27 +8,28 @@ import copy
 import dataclasses
 import re
 import warnings
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-import torch
 from avalanche.benchmarks.utils import AvalancheDataset
 from avalanche.logging import BaseLogger
 from torch.utils.tensorboard import SummaryWriter
 
-from crwn_avalanche.benchmarks.loading import TensorTask, batches_of
-from crwn_avalanche.benchmarks.stream import as_avalanche
 from crwn_avalanche.errors import CRWNError, differences
 from crwn_avalanche.models.base import ContinualModel
-from crwn_avalanche.seeding import seeded
+from crwn_avalanche.models.router import Router
+from crwn_avalanche.recipes import Recipe
+from crwn_avalanche.registry import with_former_values
+from crwn_avalanche.seam.plugins import cannot_resume, is_observer, keeps_examples
+from crwn_avalanche.seam.saved_datasets import dataset_to_tensors, draws_at_random, tensors_to_dataset
 from crwn_avalanche.storage.checkpoint import Checkpoint
 from crwn_avalanche.storage.model import describe_model, restore_model, store_model
-from crwn_avalanche.storage.objects import Codec, Unsaveable
-from crwn_avalanche.strategies.plugins import is_observer
+from crwn_avalanche.storage.objects import Codec
 
-_DATASET_BYTES = 2**30
+if TYPE_CHECKING:
+    from crwn_avalanche.strategies.base import ContinualStrategy
 
 
-def save_strategy(strategy: Any, checkpoint: Checkpoint, extra: Any = None) -> None:
+def save_strategy(strategy: "ContinualStrategy", checkpoint: Checkpoint, extra: Any = None) -> None:
     """``extra`` is any JSON value, which ``resume_strategy`` gives back."""
     codec = _codec(strategy, checkpoint)
     try:
@@ -46,11 +47,15 @@ def save_strategy(strategy: Any, checkpoint: Checkpoint, extra: Any = None) -> N
     _warn("could not be saved", codec.lost)
 
 
-def resume_strategy(strategy: Any, checkpoint: Checkpoint) -> Any:
+def resume_strategy(strategy: "ContinualStrategy", checkpoint: Checkpoint) -> Any:
     document = checkpoint.read()
     if "state" not in document:
         raise CRWNError(f"{checkpoint.folder} holds a model alone: give load(folder) to a new strategy")
-    if changed := differences(document["settings"], _settings(strategy)):
+    if lost := [path for path in document["not_saved"] if "(a dataset" in path]:
+        raise CRWNError(
+            f"{checkpoint.folder} cannot be resumed, since it lacks examples to replay: {lost[0]}"
+        )
+    if changed := differences(_as_today(document["settings"], strategy), _settings(strategy)):
         raise CRWNError(f"{checkpoint.folder} was saved with other settings: {'; '.join(changed)}")
     restore_model(strategy.model, document["model"], checkpoint)
     codec, current = _codec(strategy, checkpoint), _state(strategy)
@@ -58,14 +63,34 @@ def resume_strategy(strategy: Any, checkpoint: Checkpoint) -> Any:
         name: codec.decode(stored, current.get(name), name, strategy.device)
         for name, stored in document["state"].items()
     }
-    vars(strategy).update(state["strategy"])
+    strategy.__dict__.update(state["strategy"])
     for group, rate in zip(strategy.optimizer.param_groups, state["rates"], strict=False):
         group["lr"] = rate
     _warn("was not restored", [*document["not_saved"], *codec.lost])
     return document["extra"]
 
 
-def _plugins(strategy: Any) -> dict[str, Any]:
+def why_not_resumable(strategy: "ContinualStrategy", experience: Any) -> str | None:
+    """What can be told before training. State that turns out to be unsaveable later is named by each save."""
+    if reason := next(filter(None, map(cannot_resume, (strategy, *strategy.plugins))), None):
+        return reason
+    if any(map(keeps_examples, (strategy, *strategy.plugins))) and draws_at_random(experience.dataset):
+        return "it replays examples with random transforms, which a checkpoint cannot hold"
+    return None
+
+
+def _as_today(stored: dict[str, Any], strategy: "ContinualStrategy") -> dict[str, Any]:
+    """An older release's settings, with every argument that came later at the value of the old behaviour."""
+    model, now = dict(stored["model"]), _settings(strategy)
+    model["arguments"] = with_former_values(
+        type(strategy.model), model["arguments"], now["model"]["arguments"]
+    )
+    if model["router"] and now["model"]["router"]:
+        model["router"] = with_former_values(Router, model["router"], now["model"]["router"])
+    return {**stored, "model": model, "recipe": with_former_values(Recipe, stored["recipe"], now["recipe"])}
+
+
+def _plugins(strategy: "ContinualStrategy") -> dict[str, Any]:
     named: dict[str, Any] = {}
     for plugin in strategy.plugins:
         if not is_observer(plugin):
@@ -74,8 +99,9 @@ def _plugins(strategy: Any) -> dict[str, Any]:
     return named
 
 
-def _state(strategy: Any) -> dict[str, Any]:
-    added = {name: value for name, value in vars(strategy).items() if name not in strategy._built_in}
+def _state(strategy: "ContinualStrategy") -> dict[str, Any]:
+    left_out = {*strategy._built_in, *strategy.not_saved}
+    added = {name: value for name, value in vars(strategy).items() if name not in left_out}
     return {
         **_plugins(strategy),
         "strategy": added,  # what a subclass keeps
@@ -84,7 +110,7 @@ def _state(strategy: Any) -> dict[str, Any]:
     }
 
 
-def _settings(strategy: Any) -> dict[str, Any]:
+def _settings(strategy: "ContinualStrategy") -> dict[str, Any]:
     budget = {
         "steps": strategy.train_steps,
         "epochs": None if strategy.train_steps else strategy.train_epochs,
@@ -99,7 +125,7 @@ def _settings(strategy: Any) -> dict[str, Any]:
     }
 
 
-def _codec(strategy: Any, checkpoint: Checkpoint) -> Codec:
+def _codec(strategy: "ContinualStrategy", checkpoint: Checkpoint) -> Codec:
     def model_copy(state: dict[str, Any]) -> ContinualModel:
         model = copy.deepcopy(strategy.model)
         for label in set(model.task_labels) - set(state["tasks"]):
@@ -119,7 +145,7 @@ def _codec(strategy: Any, checkpoint: Checkpoint) -> Codec:
         modules={"avalanche", "crwn_avalanche", *users},
         rebuilt=(BaseLogger, SummaryWriter),
         converters={
-            "dataset": (AvalancheDataset, _dataset_to_tensors, _tensors_to_dataset),
+            "dataset": (AvalancheDataset, dataset_to_tensors, tensors_to_dataset),
             "model": (
                 type(strategy.model),
                 lambda model: {"tasks": model.task_labels, "weights": model.state_dict()},
@@ -127,28 +153,6 @@ def _codec(strategy: Any, checkpoint: Checkpoint) -> Codec:
             ),
         },
     )
-
-
-def _dataset_to_tensors(dataset: Any) -> list[torch.Tensor]:
-    """The examples themselves, as a replay buffer needs them."""
-    if not len(dataset):
-        return []
-    readings = []
-    for seed in (0, 1):
-        with seeded(seed):
-            if len(dataset) * torch.as_tensor(dataset[0][0]).nbytes > _DATASET_BYTES:
-                raise Unsaveable("a dataset of more than 1 GiB")
-            readings.append(list(next(iter(batches_of(dataset.train(), len(dataset))))))
-    if len(readings[0]) != 3:
-        raise Unsaveable("a dataset with more than inputs, labels and task labels")
-    if not torch.equal(readings[0][0], readings[1][0]):
-        raise Unsaveable("a dataset with random transforms")
-    return readings[0]
-
-
-def _tensors_to_dataset(tensors: list[torch.Tensor]) -> Any:
-    x, y, task_labels = tensors or [torch.empty(0, dtype=torch.long)] * 3
-    return as_avalanche(TensorTask(x, y), task_labels.tolist())
 
 
 def _summarised(paths: list[str]) -> list[str]:

@@ -11,22 +11,27 @@ import dataclasses
 import logging
 import warnings
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from avalanche.evaluation.metric_results import MetricValue
 from avalanche.training.plugins import EvaluationPlugin
 from avalanche.training.plugins.clock import Clock
 from avalanche.training.templates.base_sgd import PeriodicEval
+from lightning.fabric import Fabric
 from torch import Tensor
 
 from crwn_avalanche.errors import CRWNError, check_choice
-from crwn_avalanche.models.base import finish_training
+from crwn_avalanche.models.base import ContinualModel
+from crwn_avalanche.models.training import finish_training
+from crwn_avalanche.seam.plugins import is_observer, publish, spans_tasks
 from crwn_avalanche.strategies.hardware import gather
 from crwn_avalanche.strategies.metrics import TaskMetrics
-from crwn_avalanche.strategies.plugins import is_observer, spans_tasks
+
+if TYPE_CHECKING:
+    from crwn_avalanche.strategies.base import ContinualStrategy
 
 
-def choose_mode(wanted: str, model: Any, plugins: Sequence[Any], fabric: Any) -> str:
+def choose_mode(wanted: str, model: ContinualModel, plugins: Sequence[Any], fabric: Fabric) -> str:
     """``single``, ``task`` or ``data``."""
     check_choice("parallel", wanted, ("auto", "task", "data"))
     wrong = [f"{type(p).__name__} carries state from task to task" for p in plugins if spans_tasks(p)]
@@ -62,7 +67,7 @@ class _Learned:
 
 
 class TaskParallel:
-    def __init__(self, strategy: Any) -> None:
+    def __init__(self, strategy: "ContinualStrategy") -> None:
         self.strategy = strategy
         self._ahead: dict[tuple, _Learned | None] = {}
         self._stream: Any = None
@@ -161,12 +166,9 @@ class TaskParallel:
             origin = None if place is None else evaluator.metrics[place]
             step = origin.learned if isinstance(origin, TaskMetrics) else step + clock.train_iterations
             values.append(MetricValue(origin, name, value, step))
-            evaluator.publish_metric_value(values[-1])
-        for logger in evaluator.loggers:
-            logger.log_metrics(values)
-        evaluator._metric_values = []
+        publish(evaluator, values)
         totals = {name: vars(clock)[name] + vars(learned.clock)[name] for name in _RUNNING}
-        vars(clock).update(vars(learned.clock), **totals, train_exp_counter=clock.train_exp_counter)
+        clock.__dict__.update(vars(learned.clock), **totals, train_exp_counter=clock.train_exp_counter)
         for plugin in filter(is_observer, strategy.plugins):
             plugin.after_training_exp(strategy)
         clock.train_exp_counter += 1

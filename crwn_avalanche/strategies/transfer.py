@@ -1,14 +1,18 @@
 """Starting each new task from what the earlier ones know."""
 
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from avalanche.core import SupervisedPlugin
 
-from crwn_avalanche.benchmarks.loading import batches_of, examples_of
+from crwn_avalanche.benchmarks.loading import examples_of
 from crwn_avalanche.errors import CRWNError, check_int
 from crwn_avalanche.inference.transfer import blended_context, fit_blend, set_context
+from crwn_avalanche.seam.datasets import batches_of
 from crwn_avalanche.seeding import derive_seed
+
+if TYPE_CHECKING:
+    from crwn_avalanche.strategies.base import ContinualStrategy
 
 
 class BlendPlugin(SupervisedPlugin):
@@ -25,11 +29,11 @@ class BlendPlugin(SupervisedPlugin):
         check_int("examples", examples)
         self.examples = examples
 
-    def before_training(self, strategy: Any, **kwargs: Any) -> None:
+    def before_training(self, strategy: "ContinualStrategy", **kwargs: Any) -> None:
         if strategy.parallel == "task":
             raise CRWNError("BlendPlugin needs the earlier tasks to be finished: use parallel='data'")
 
-    def before_training_exp(self, strategy: Any, **kwargs: Any) -> None:
+    def before_training_exp(self, strategy: "ContinualStrategy", **kwargs: Any) -> None:
         model, labels = strategy.model, strategy._labels
         new = [t for t in labels if torch.equal(model.task_vector(t), model.task_vector(t, initial=True))]
         known = [label for label in model.task_labels if label not in new]

@@ -305,6 +305,7 @@ def test_bad_arguments_are_named(call, message):
         call()
 
 
+@pytest.mark.slow
 def test_analysis_imports_no_framework_and_no_plotting():
     code = "import sys, crwn_avalanche.analysis, crwn_avalanche.report; print(*sys.modules)"
     modules = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout

@@ -1,132 +1,90 @@
 """What every model promises."""
 
-import copy
-import inspect
-
 import pytest
 import torch
-import torch.nn.functional as F
-from support import same_state
+from torch import nn
 
-import crwn_avalanche
-from crwn_avalanche import ContinualModel, CRWNError, load, save
-from crwn_avalanche.models.base import finish_training, start_training
+from crwn_avalanche import (
+    CRWN,
+    ContinualModel,
+    CRWNError,
+    CRWNModule,
+    FlyNet,
+    PSPNet,
+    Recipe,
+    RotationMNIST,
+    StreamDataModule,
+    fit_stream,
+)
+from crwn_avalanche.registry import registered
+from crwn_avalanche.testing import check_model
 
-PUBLIC = [getattr(crwn_avalanche, name) for name in crwn_avalanche.__all__]
-MODELS = [
-    c for c in PUBLIC if inspect.isclass(c) and issubclass(c, ContinualModel) and c is not ContinualModel
-]
-VARIANTS = [(cls, {}) for cls in MODELS]
-VARIANTS += [(crwn_avalanche.FlyNet, {"encoder": name}) for name in ("local", "pooled", "gaussian")]
-VARIANTS += [(crwn_avalanche.PSPNet, {"context": "binary"})]
-SHAPE, CLASSES = (2, 9, 8), 3
-X = torch.randn(12, *SHAPE, generator=torch.Generator().manual_seed(0))
-Y = torch.arange(12) % CLASSES
-
-
-@pytest.fixture(params=VARIANTS, ids=lambda variant: "-".join([variant[0].__name__, *variant[1].values()]))
-def build(request):
-    cls, options = request.param
-    return lambda seed=0, classes=CLASSES: cls(input_shape=SHAPE, num_classes=classes, seed=seed, **options)
-
-
-def fit(model, label, steps=3):
-    if hasattr(model, "partial_fit"):  # solved in closed form
-        model.add_task(label)
-        model.partial_fit(X, Y)
-    else:
-        start_training(model, [label])
-        optimizer = torch.optim.AdamW(model.parameters(), lr=0.003, weight_decay=0.1)
-        for _ in range(steps):
-            optimizer.zero_grad()
-            F.cross_entropy(model(X, label), Y).backward()
-            optimizer.step()
-    finish_training(model, [label])
-    return model
+VARIANTS = [(cls, {}) for cls in registered("model").values()]
+VARIANTS += [(FlyNet, {"encoder": name}) for name in ("local", "pooled", "gaussian")]
+VARIANTS += [(PSPNet, {"context": "binary"})]
+each_model = pytest.mark.parametrize(
+    ("cls", "options"), VARIANTS, ids=["-".join([cls.__name__, *more.values()]) for cls, more in VARIANTS]
+)
 
 
-def trained(build, labels=(7, -2, 3)):
-    model = build()
-    for label in labels:
-        fit(model, label)
-    return model.eval()
+@each_model
+def test_the_contract_holds(cls, options):
+    check_model(cls, **options)
 
 
-def test_training_lowers_the_loss(build):
-    model = build()
-    model.add_task(5)
-    before = F.cross_entropy(model(X, 5), Y)
-    assert F.cross_entropy(fit(model, 5, steps=20)(X, 5), Y) < before
-
-
-def test_labels_may_be_any_integers_and_a_batch_may_mix_them(build):
-    model = trained(build)
-    assert model.task_labels == [7, -2, 3]
-    labels = torch.tensor([3, 7, -2, 7] * 3)
-    one_by_one = torch.cat([model(X[i : i + 1], int(label)) for i, label in enumerate(labels)])
-    assert one_by_one.shape == (12, CLASSES)
-    torch.testing.assert_close(model(X, labels), one_by_one, atol=1e-4, rtol=1e-3)
-
-
-def test_an_unknown_task_changes_nothing(build):
-    model = trained(build)
-    before = copy.deepcopy(model.state_dict())
-    logits = model(X, 99)
-    assert same_state(model, before)
-    assert torch.equal(logits, torch.zeros(12, CLASSES) if model.needs_task_labels else model(X, 7))
-
-
-def test_independence_is_claimed_truly(build):
-    alone, last = trained(build, [3]), trained(build)
-    assert torch.equal(alone(X, 3), last(X, 3)) == alone.independent_tasks
-
-
-def test_a_returning_task_keeps_what_it_learned(build):
-    model = trained(build)
-    before = model(X, -2)
-    model.add_task(-2)
-    assert torch.equal(model(X, -2), before)
-
-
-def test_the_seed_decides_everything_and_no_global_number_is_drawn(build):
-    state = torch.get_rng_state()
-    assert same_state(trained(build), trained(build))
-    assert not same_state(trained(build), trained(lambda: build(seed=1)))
-    assert torch.equal(torch.get_rng_state(), state)
-
-
-def test_a_state_dict_brings_its_tasks_and_fixed_matrices(build):
-    model, other = trained(build), build(seed=1).eval()
-    other.load_state_dict(model.state_dict())
-    assert all(torch.equal(other(X, label), model(X, label)) for label in model.task_labels)
-
-
-def test_save_and_load(build, tmp_path):
-    model = trained(build)
-    save(model, tmp_path)
-    loaded = load(tmp_path)
-    assert type(loaded) is type(model)
-    assert loaded.task_labels == model.task_labels
-    assert same_state(loaded, model)
-    assert torch.equal(loaded(X, 3), model(X, 3))
-
-
-def test_bytes_add_up_and_a_removed_task_leaves_none(build):
-    model = trained(build)
-    model.remove_task(-2)
-    whole = sum(tensor.nbytes for tensor in model.state_dict().values())
-    assert whole == model.stored_bytes(None) + model.stored_bytes(7) + model.stored_bytes(3)
-
-
-def test_bf16_is_close_to_full_precision(build):
-    model = trained(build)
-    with torch.autocast("cpu", torch.bfloat16):
-        rough = model(X, 3).float()
-    assert (rough - model(X, 3)).norm() < 0.1 * model(X, 3).norm()
-
-
-def test_bad_input_is_named(build):
+@each_model
+def test_bad_input_is_named(cls, options):
     with pytest.raises(CRWNError, match="input_shape"):
-        trained(build)(torch.zeros(2, 5), 3)
+        cls(input_shape=(2, 9, 8), num_classes=3, **options)(torch.zeros(2, 5), 3)
     with pytest.raises(CRWNError, match="num_classes"):
-        build(classes=0)
+        cls(input_shape=(2, 9, 8), num_classes=0, **options)
+
+
+class Gated(ContinualModel):
+    """Gains on a frozen network with batch statistics and dropout."""
+
+    def __init__(self, input_shape=(1, 28, 28), num_classes=10, *, fault=None, seed=0):
+        super().__init__(input_shape, num_classes, seed=seed)
+        self.fault = fault
+        with torch.random.fork_rng([], enabled=fault != "draws"):
+            torch.manual_seed(seed) if fault != "draws" else None
+            self.net = nn.Sequential(nn.Linear(self.in_features, 32), nn.BatchNorm1d(32), nn.Dropout())
+        self.net.requires_grad_(fault == "shares")
+        self.plain = nn.BatchNorm1d(32, affine=False)
+        self.register_buffer("readout", torch.randn(32, num_classes, generator=self.generator("readout")))
+
+    def make_task(self, generator):
+        return nn.ParameterDict({"v": torch.ones(32), "fixed": nn.Parameter(torch.ones(()), False)})
+
+    def forward_task(self, features, task):
+        hidden = self.plain(self.net[:2](features) if self.fault == "shares" else self.net(features))
+        hidden = hidden - hidden.mean(0) if self.fault == "mixes" else hidden
+        return (hidden * task["v"] * task["fixed"]) @ self.readout
+
+
+def test_a_sound_model_of_a_users_passes():
+    check_model(Gated)
+
+
+@pytest.mark.parametrize(
+    ("fault", "promise"),
+    [("draws", "the seed"), ("shares", "independent_tasks"), ("mixes", "rest of its batch")],
+)
+def test_the_checks_find_a_broken_promise(fault, promise):
+    with pytest.raises(AssertionError, match=promise):
+        check_model(Gated, fault=fault)
+
+
+@pytest.mark.parametrize("framework", ["avalanche", "lightning"])
+def test_what_a_model_freezes_stays_frozen(tiny_root, framework):
+    model, benchmark = Gated(), RotationMNIST(2, dataset_root=tiny_root)
+    shared = {key: tensor.clone() for key, tensor in model.task_state(None).items()}
+    if framework == "avalanche":
+        strategy = CRWN(model=model, train_steps=6, eval_every=1, evaluator=None)
+        strategy.train(benchmark.train_stream, eval_streams=[benchmark.test_stream[:1]])
+    else:
+        quiet = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False}
+        fit_stream(CRWNModule(model, recipe=Recipe(steps=3)), StreamDataModule(benchmark), **quiet)
+    assert all(torch.equal(tensor, model.state_dict()[key]) for key, tensor in shared.items())
+    for task in model.tasks.values():
+        assert task["fixed"] == 1 and (task["v"] != 1).any() and task["v"].requires_grad

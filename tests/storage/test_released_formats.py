@@ -56,6 +56,7 @@ def test_a_task_file_and_a_lightning_checkpoint_give_their_logits():
         torch.testing.assert_close(restored(RECORDED["x"], 5), RECORDED["FlyNet"], rtol=1e-3, atol=1e-4)
 
 
+@pytest.mark.slow
 def test_load_needs_neither_avalanche_nor_lightning():
     code = "import sys, crwn_avalanche; crwn_avalanche.load(sys.argv[1]); print(*sys.modules)"
     command = [sys.executable, "-c", code, FORMAT_1 / "comparison" / "flynet-10d" / "seed-0"]

@@ -7,7 +7,6 @@ import torch
 
 import crwn_avalanche as crwn
 from crwn_avalanche import CRWNError, load_task, save_task
-from crwn_avalanche.inference.names import class_names, shares_classes
 from crwn_avalanche.models.router import Router
 
 X = torch.randn(30, 1, 6, 6, generator=torch.Generator().manual_seed(0))
@@ -66,8 +65,8 @@ def test_a_task_keeps_its_class_names_through_a_checkpoint(file, tmp_path):
     load_task(target, file)
     crwn.save(target, tmp_path / "model")
     loaded = crwn.load(tmp_path / "model")
-    assert [class_names(loaded, label) for label in (0, 1)] == [list("xyz"), list("abc")]
-    assert not shares_classes(loaded)
+    assert [loaded.catalog.class_names(label) for label in (0, 1)] == [list("xyz"), list("abc")]
+    assert not loaded.catalog.shares_classes
 
 
 def test_the_router_part_travels_and_leaves_with_the_task(tmp_path):

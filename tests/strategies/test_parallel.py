@@ -1,59 +1,19 @@
 """Two processes on loopback against one."""
 
-import contextlib
 import os
 import signal
-import socket
-import subprocess
 import sys
 import time
 
 import psutil
 import pytest
-import torch
 from avalanche.training.plugins import ReplayPlugin
+from processes import finished, free_port, ranks, started
 from scripts import scenarios
 from support import largest_difference, results_of, same_state, scalars
 
 from crwn_avalanche import CRWN, PSP, CRWNError, load
 from crwn_avalanche.cli import main
-
-TIMEOUT = 240
-
-
-def free_port():
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return str(probe.getsockname()[1])
-
-
-@contextlib.contextmanager
-def started(*arguments, **variables):
-    environment = {
-        **os.environ,
-        "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo",
-        **variables,
-    }
-    streams = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
-    process = subprocess.Popen(
-        [sys.executable, *map(str, arguments)], env=environment, start_new_session=True, **streams
-    )
-    try:
-        yield process
-    finally:
-        with contextlib.suppress(ProcessLookupError):
-            os.killpg(process.pid, signal.SIGKILL)
-
-
-def finished(process):
-    """Returns once every process that holds the pipe has gone."""
-    printed = process.communicate(timeout=TIMEOUT)[0]
-    assert process.returncode == 0, printed
-    return printed
-
-
-def ranks(folder):
-    return [torch.load(folder / f"rank-{rank}.pt") for rank in range(2)]
 
 
 def assert_as_one_process(name, folder, root):
@@ -80,6 +40,7 @@ def script_run(tiny_root, tmp_path_factory):
         return folder, finished(process)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", scenarios.SCENARIOS)
 def test_two_processes_give_the_results_of_one(script_run, tiny_root, name):
     one, first, second = assert_as_one_process(name, script_run[0], tiny_root)
@@ -87,6 +48,7 @@ def test_two_processes_give_the_results_of_one(script_run, tiny_root, name):
         assert 0 < second["steps here"] == one["steps here"] - first["steps here"]
 
 
+@pytest.mark.slow
 def test_one_set_of_logs_and_the_mode_is_said(script_run):
     folder, printed = script_run
     assert len(list((folder / "events").iterdir())) == 1
@@ -94,6 +56,7 @@ def test_one_set_of_logs_and_the_mode_is_said(script_run):
     assert "task-parallel on 2 processes" in printed and "PSPNet share trained weights" in printed
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("launcher", ["torchrun", "nodes", "notebook"])
 def test_other_ways_to_start(tiny_root, tmp_path, launcher):
     command, port = [scenarios.__file__, tiny_root, tmp_path, launcher, "crwn", "psp"], free_port()
@@ -118,6 +81,7 @@ def test_other_ways_to_start(tiny_root, tmp_path, launcher):
     assert_as_one_process("psp", tmp_path, tiny_root)
 
 
+@pytest.mark.slow
 def test_the_lightning_module_under_ddp(tiny_root, tmp_path):
     with started(scenarios.__file__, tiny_root, tmp_path, "lightning") as process:
         finished(process)
@@ -138,6 +102,7 @@ def test_a_mode_that_would_be_wrong_is_refused(monkeypatch):
         CRWN(devices=2)
 
 
+@pytest.mark.slow
 def test_compare_on_two_devices(tiny_root, tmp_path):
     words = ["compare", "split-mnist", f"--data_root={tiny_root}", "--model.units=200", "--tasks=2"]
     assert main([*words, f"--out={tmp_path / 'two'}", "--devices=2"]) == 0
@@ -147,6 +112,7 @@ def test_compare_on_two_devices(tiny_root, tmp_path):
     assert results_of(two)["accuracy_matrix"] == results_of(one)["accuracy_matrix"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("event", ["ctrl-c", "sigterm", "rank 0 dies", "rank 1 dies"])
 def test_a_stopped_run_on_two_devices_resumes_on_one(tiny_root, tmp_path, event):
     words = [

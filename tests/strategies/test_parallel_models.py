@@ -3,13 +3,14 @@
 from types import SimpleNamespace
 
 import pytest
+from processes import finished, ranks, started
 from scripts import beyond
 from support import largest_difference, same_state
-from test_parallel import finished, ranks, started
 
 from crwn_avalanche import BlendPlugin, CRWNError
 
 
+@pytest.mark.slow
 def test_two_processes_give_the_results_of_one(tiny_root, tmp_path):
     with started(beyond.__file__, tiny_root, tmp_path) as process:
         finished(process)

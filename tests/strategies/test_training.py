@@ -32,11 +32,11 @@ from crwn_avalanche import (
     SupSup,
     SupSupNet,
 )
-from crwn_avalanche.benchmarks.loading import batches_of
 from crwn_avalanche.data.batches import Batches
 from crwn_avalanche.data.mnist import DigitTask
 from crwn_avalanche.models import features, guard
-from crwn_avalanche.strategies.methods import adopt
+from crwn_avalanche.seam.datasets import batches_of
+from crwn_avalanche.strategies.adopted import adopt
 
 
 @pytest.fixture(scope="module")
@@ -62,6 +62,7 @@ class Watch(SupervisedPlugin):
         self.sizes.append(len(strategy.mb_x))
 
 
+@pytest.mark.slow
 def test_the_papers_recipe_on_real_mnist(mnist_root):
     results = learn(CRWN(evaluator=evaluator()), RotationMNIST(dataset_root=mnist_root, angles=[40]))
     assert results["mean_accuracy"] > 0.93
@@ -223,6 +224,7 @@ def test_joint_training_mixes_all_tasks(benchmark):
     assert min(strategy.evaluator.metrics[0].result()["accuracy_matrix"][-1]) > 0.4
 
 
+@pytest.mark.slow
 def test_supsup_evaluates_without_task_labels(tiny_root):
     benchmark = RotationMNIST(dataset_root=tiny_root, angles=[0, 90])
     model = SupSupNet(extra_outputs=190)
@@ -234,6 +236,7 @@ def test_supsup_evaluates_without_task_labels(tiny_root):
     assert strategy.evaluator.metrics[0].result()["mean_accuracy"] > 0.6
 
 
+@pytest.mark.slow
 def test_importing_is_quiet():
     done = subprocess.run([sys.executable, "-c", "from crwn_avalanche import CRWN"], capture_output=True)
     assert (done.returncode, done.stdout, done.stderr) == (0, b"", b"")

@@ -5,11 +5,32 @@ import warnings
 from collections.abc import Iterator
 from typing import Any
 
-from avalanche.training.plugins import EarlyStoppingPlugin, EvaluationPlugin, LRSchedulerPlugin
+from avalanche.evaluation.metric_results import MetricValue
+from avalanche.training.plugins import AGEMPlugin, EarlyStoppingPlugin, EvaluationPlugin, LRSchedulerPlugin
 from avalanche.training.plugins.clock import Clock
+from avalanche.training.templates import SupervisedTemplate
 from avalanche.training.templates.base_sgd import PeriodicEval
 
-from crwn_avalanche.strategies.hooks import listens
+from crwn_avalanche.seam.template import listens
+
+# Of Avalanche's strategies and plugins, those that a test resumes to the result of an unbroken run.
+_RESUME = {
+    *(
+        "Naive",
+        "Cumulative",
+        "Replay",
+        "GDumb",
+        "LwF",
+        "AGEM",
+        "EWC",
+        "SynapticIntelligence",
+        "MAS",
+        "MIR",
+        "DER",
+    ),
+    *("ER_ACE", "FromScratchTraining", "Evaluation", "PeriodicEval", "Clock", "EarlyStopping", "LRScheduler"),
+    *("Supervised", "SupervisedTemplate", "Base", "BaseSGD"),  # what a user's own class starts from
+}
 
 
 def is_observer(plugin: Any) -> bool:
@@ -25,7 +46,20 @@ def spans_tasks(plugin: Any) -> bool | None:
         return False
     if isinstance(plugin, LRSchedulerPlugin):
         return bool(plugin.first_exp_only or not (plugin.reset_lr and plugin.reset_scheduler))
-    return True if type(plugin).__module__.startswith("avalanche.") else None
+    return True if type(plugin).__module__.startswith(("avalanche.", __package__)) else None
+
+
+def keeps_examples(part: object) -> bool:
+    return hasattr(part, "storage_policy") or isinstance(part, AGEMPlugin)
+
+
+def cannot_resume(part: object) -> str | None:
+    """Why one of Avalanche's strategies or plugins might not go on as an unbroken run does."""
+    name = next(
+        (cls.__name__ for cls in type(part).__mro__ if cls.__module__.startswith("avalanche.")), "Base"
+    )
+    known = name.removesuffix("Plugin") in _RESUME
+    return None if known else f"the state of Avalanche's {name} is not known to survive a checkpoint"
 
 
 def touches_eval_batches(plugin: Any) -> bool:
@@ -35,24 +69,33 @@ def touches_eval_batches(plugin: Any) -> bool:
     )
 
 
-def forget_watched(strategy: Any) -> None:
+def publish(evaluator: EvaluationPlugin, values: list[MetricValue]) -> None:
+    """Record and log values now. Avalanche would queue them, and log them again at the next hook."""
+    for value in values:
+        evaluator.publish_metric_value(value)
+    for logger in evaluator.loggers:
+        logger.log_metrics(values)
+    evaluator._metric_values = []
+
+
+def forget_watched(strategy: SupervisedTemplate) -> None:
     """Drop the values that EarlyStopping would read, so that it never acts on an earlier task's."""
     results = strategy.evaluator.last_metric_results
     for key in _watched(strategy):
         del results[key]
 
 
-def watch_current_task(strategy: Any) -> None:
+def watch_current_task(strategy: SupervisedTemplate, labels: list[int]) -> None:
     """EarlyStopping reads the last key that starts as it expects: make that the task in training."""
     results = strategy.evaluator.last_metric_results
-    endings = [f"/Task{label:03}" for label in strategy._labels]
+    endings = [f"/Task{label:03}" for label in labels]
     for ending in [*endings, f"/Exp{strategy.experience.current_experience:03}"]:
         for key in _watched(strategy):
             if ending in key:
                 results[key] = results.pop(key)
 
 
-def _watched(strategy: Any) -> list[str]:
+def _watched(strategy: SupervisedTemplate) -> list[str]:
     starts = tuple(p.metric_key for p in strategy.plugins if isinstance(p, EarlyStoppingPlugin))
     return [key for key in strategy.evaluator.last_metric_results if key.startswith(starts)] if starts else []
 

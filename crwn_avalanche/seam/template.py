@@ -4,11 +4,12 @@ Avalanche's evaluator copies the experience for every hook, eight times a step, 
 it. That costs a tenth of a CRWN step.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from avalanche.training.plugins import EvaluationPlugin
 from avalanche.training.templates import SupervisedTemplate
+from avalanche.training.templates.base import _group_experiences_by_stream
 
 _EMPTY_HOOKS = ("BasePlugin.", "BaseSGDPlugin.", "SupervisedPlugin.", "PluginMetric.")
 
@@ -37,9 +38,13 @@ class StepHooks(SupervisedTemplate):
         super().__init__(**kwargs)
         self._listeners: dict[str, list[Any]] = {}
 
-    def training_epoch(self, **kwargs: Any) -> None:
+    def _watch(self, streams: Sequence[Any]) -> None:
+        """Name what periodic evaluation looks at, as Avalanche's own ``train`` would."""
+        self._eval_streams = _group_experiences_by_stream(streams)
+
+    def _before_training_epoch(self, **kwargs: Any) -> None:
         self._listeners = {}
-        super().training_epoch(**kwargs)
+        super()._before_training_epoch(**kwargs)
 
     def eval_epoch(self, **kwargs: Any) -> None:
         self._listeners = {}

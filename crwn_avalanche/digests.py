@@ -1,0 +1,18 @@
+"""Knowing tensors by their content."""
+
+import hashlib
+import json
+from collections.abc import Mapping
+
+import torch
+from torch import Tensor
+
+
+def tensors_digest(tensors: Mapping[str, Tensor], about: object) -> str:
+    """The SHA-256 of tensors by name and of JSON values. Task files store it, so it must never change."""
+    digest = hashlib.sha256(json.dumps(about, sort_keys=True).encode())
+    for key, tensor in sorted(tensors.items()):
+        if tensor.numel():
+            digest.update(f"{key} {tensor.dtype} {list(tensor.shape)}".encode())
+            digest.update(tensor.cpu().contiguous().reshape(-1).view(torch.uint8).numpy().data)
+    return digest.hexdigest()

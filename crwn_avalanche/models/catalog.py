@@ -1,0 +1,117 @@
+"""What a model knows of its tasks: their labels, names, classes and preprocessing."""
+
+import dataclasses
+import re
+import unicodedata
+from typing import TYPE_CHECKING
+
+import torch
+from torch import Tensor
+
+from crwn_avalanche.data.preprocessing import Preprocessing
+from crwn_avalanche.errors import CRWNError, suggest
+
+if TYPE_CHECKING:
+    from crwn_avalanche.models.base import ContinualModel
+
+_FIELDS = {"name": "task_names", "classes": "task_classes", "class_names": "task_class_names"}
+
+
+@dataclasses.dataclass(frozen=True)
+class Task:
+    """One entry of the catalog. What nobody told the model is None.
+
+    Attributes:
+        classes: The outputs that the task had examples of.
+        class_names: A name for each output, if the task does not use the model's common ones.
+    """
+
+    label: int
+    name: str | None = None
+    classes: list[int] | None = None
+    class_names: list[str] | None = None
+
+
+class TaskCatalog:
+    """The only reader and writer of ``model.metadata``, which holds the catalog as the JSON that is stored."""
+
+    def __init__(self, model: "ContinualModel") -> None:
+        self._model, self._stored = model, model.metadata
+
+    def __getitem__(self, label: int) -> Task:
+        return Task(
+            label, **{name: self._stored.get(key, {}).get(str(label)) for name, key in _FIELDS.items()}
+        )
+
+    def enter(self, task: Task) -> None:
+        for name, key in _FIELDS.items():
+            if (value := getattr(task, name)) is None:
+                self._stored.get(key, {}).pop(str(task.label), None)
+            else:
+                self._stored.setdefault(key, {})[str(task.label)] = value
+
+    def remove(self, label: int) -> None:
+        self.enter(Task(label))
+
+    @property
+    def preprocessing(self) -> Preprocessing | None:
+        stored = self._stored.get("preprocessing")
+        return Preprocessing.from_json(stored) if stored else None
+
+    @preprocessing.setter
+    def preprocessing(self, preprocessing: Preprocessing) -> None:
+        self._stored["preprocessing"] = preprocessing.to_json()
+
+    @property
+    def common_names(self) -> list[str]:
+        """The outputs' names, for every task that has none of its own. Later outputs may have no name yet."""
+        return self._stored.get("class_names", [])
+
+    @common_names.setter
+    def common_names(self, names: list[str]) -> None:
+        self._stored["class_names"] = list(names)
+
+    @property
+    def named(self) -> dict[str, int]:
+        """The label of each task that has a name, whether or not it has been learned."""
+        return {name: int(label) for label, name in self._stored.get("task_names", {}).items()}
+
+    def name(self, label: int) -> str:
+        name = self[label].name
+        return str(label) if name is None else name
+
+    def find(self, task: str | int) -> int:
+        """The label of a learned task. Text is a name first, and a label only if no task has that name."""
+        if not isinstance(task, str):
+            self._model.task(task)
+            return int(task)
+        names = {self.name(label): label for label in self._model.task_labels}
+        task = unicodedata.normalize("NFC", task)
+        if task in names:
+            return names[task]
+        if task in self.named:
+            raise CRWNError(f"the task {task!r} has not been learned yet")
+        if re.fullmatch(r"-?[0-9]+", task) and self._model.has_task(int(task)):
+            return int(task)
+        raise CRWNError(f"the model has no task with the name or label {task!r}. {suggest(task, names)}")
+
+    def class_names(self, label: int | None) -> list[str]:
+        """A name for each output. One that was given none goes by its number."""
+        names = (label is not None and self[label].class_names) or self.common_names
+        return [*names, *map(str, range(len(names), self._model.num_classes))]
+
+    @property
+    def shares_classes(self) -> bool:
+        """Whether each output means the same class in every task."""
+        return len({tuple(self.class_names(label)) for label in self._model.task_labels}) <= 1
+
+    def absent(self, label: int | None) -> Tensor:
+        """The one rule for which outputs may not answer: those that the task had no examples of.
+
+        With None, those that no learned task had examples of. The result is ``(classes,)`` on the CPU.
+        """
+        labels = self._model.task_labels if label is None else [label]
+        absent = torch.full((self._model.num_classes,), bool(labels))
+        for each in labels:
+            absent[self[each].classes or slice(None)] = False
+        return absent

@@ -1,0 +1,44 @@
+"""Which parts of a model may change, and when."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+
+import torch
+from torch import nn
+
+from crwn_avalanche.models.base import ContinualModel
+
+
+def start_training(model: ContinualModel, labels: Sequence[int]) -> list[nn.Parameter]:
+    """Add these tasks and hold all others still. Returns the parameters to optimise, none of them frozen."""
+    _release(model)
+    for label in labels:
+        model.add_task(label)
+    wanted = dict.fromkeys(p for label in labels for p in model.task_parameters(label) if p.requires_grad)
+    model.held = [p.requires_grad_(False) for p in model.parameters() if p.requires_grad and p not in wanted]
+    model.train(model.training)
+    return list(wanted)
+
+
+def finish_training(model: ContinualModel, labels: Sequence[int]) -> None:
+    model.zero_grad()
+    for label in labels:
+        model.finish_task(label)
+    _release(model)
+
+
+def _release(model: ContinualModel) -> None:
+    while model.held:
+        model.held.pop().requires_grad_(True)
+
+
+@contextmanager
+def evaluating(model: nn.Module) -> Iterator[None]:
+    """Evaluation mode without gradients, and afterwards the mode that the model had."""
+    training = model.training
+    model.eval()
+    try:
+        with torch.no_grad():
+            yield
+    finally:
+        model.train(training)

@@ -1,0 +1,104 @@
+"""The checks that every model of this package passes, to run on a method of your own."""
+
+import copy
+import tempfile
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+
+from crwn_avalanche.models.abilities import Solvable
+from crwn_avalanche.models.base import ContinualModel
+from crwn_avalanche.models.training import finish_training, start_training
+from crwn_avalanche.storage.model import load, save
+
+__all__ = ["check_model"]
+
+_LABELS = (7, -2, 3)
+
+
+def check_model(
+    build: Callable[..., ContinualModel], input_shape: Sequence[int] = (2, 9, 8), **arguments: Any
+) -> None:
+    """Train a model on a few random inputs, and raise an ``AssertionError`` that names any promise it breaks.
+
+    Args:
+        build: The model's class. It is called with ``input_shape``, ``num_classes``, ``seed`` and ``arguments``.
+
+    Example:
+        >>> from crwn_avalanche import FlyNet
+        >>> check_model(FlyNet, encoder="local")
+    """
+    x, y = torch.randn(12, *input_shape, generator=torch.Generator().manual_seed(0)), torch.arange(12) % 3
+
+    def trained(labels: Sequence[int] = _LABELS, seed: int = 0, steps: int = 3) -> ContinualModel:
+        model = build(input_shape=tuple(input_shape), num_classes=3, seed=seed, **arguments).train()
+        for label in labels:
+            _fit(model, label, x, y, steps)
+        return model.eval()
+
+    random_state, model = torch.get_rng_state(), trained()
+    state, logits = copy.deepcopy(model.state_dict()), {label: model(x, label) for label in _LABELS}
+    _expect(
+        _same(trained(), state) and torch.equal(torch.get_rng_state(), random_state), "the seed decides all"
+    )
+    _expect(logits[3].shape == (12, 3), "logits have the shape (batch, classes)")
+    _expect(model.task_labels == list(_LABELS), "tasks keep their labels and their order")
+    before, after = (F.cross_entropy(trained([5], steps=steps)(x, 5), y) for steps in (0, 20))
+    _expect(bool(after < before), "training lowers the loss")
+
+    mixed = torch.tensor([3, 7, -2, 7] * 3)
+    singly = torch.cat([model(x[i : i + 1], int(label)) for i, label in enumerate(mixed)])
+    _expect(
+        torch.allclose(model(x, mixed), singly, 1e-3, 1e-4), "an input's logits ignore the rest of its batch"
+    )
+    unknown = torch.zeros(12, 3) if model.needs_task_labels else logits[7]
+    _expect(torch.equal(model(x, 99), unknown) and _same(model, state), "an unknown task changes nothing")
+    unmoved = torch.equal(trained([3])(x, 3), logits[3]) and torch.equal(trained([7])(x, 7), logits[7])
+    _expect(unmoved == model.independent_tasks, "independent_tasks says whether tasks affect each other")
+    with torch.autocast("cpu", torch.bfloat16):
+        rough = model(x, 3).float()
+    _expect(bool((rough - logits[3]).norm() < 0.1 * logits[3].norm()), "bfloat16 is close to full precision")
+
+    other = trained([], seed=1)
+    other.load_state_dict(state)
+    with tempfile.TemporaryDirectory() as folder:
+        save(model, folder)
+        loaded = load(folder, backbone=copy.deepcopy(arguments.get("backbone")))
+    _expect(_same(loaded, state) and loaded.task_labels == list(_LABELS), "save and load keep all tensors")
+    model.add_task(-2)
+    copies = {"a state_dict brings": other, "a checkpoint brings": loaded, "a returning task keeps": model}
+    for what, one in copies.items():
+        _expect(
+            all(torch.equal(one(x, label), logits[label]) for label in _LABELS),
+            f"{what} all that was learned",
+        )
+    model.remove_task(-2)
+    whole = sum(tensor.nbytes for tensor in model.state_dict().values())
+    _expect(whole == sum(map(model.stored_bytes, (None, 7, 3))), "a removed task leaves no tensor behind")
+
+
+def _fit(model: ContinualModel, label: int, x: torch.Tensor, y: torch.Tensor, steps: int) -> None:
+    model.add_task(label)
+    if not isinstance(model, Solvable):
+        start_training(model, [label])
+        optimizer = torch.optim.AdamW(model.parameters(), lr=0.003, weight_decay=0.1)
+        for _ in range(steps):
+            optimizer.zero_grad()
+            F.cross_entropy(model(x, label), y).backward()
+            optimizer.step()
+    elif steps:
+        model.accumulate(sums := model.new_sums(), model.encode(x), y)
+        model.solve(sums)
+    finish_training(model, [label])
+
+
+def _same(model: ContinualModel, state: dict[str, torch.Tensor]) -> bool:
+    own = model.state_dict()
+    return own.keys() == state.keys() and all(torch.equal(own[key], state[key]) for key in own)
+
+
+def _expect(holds: bool, promise: str) -> None:
+    if not holds:
+        raise AssertionError(f"the model breaks this promise: {promise}")

@@ -1,0 +1,96 @@
+"""Avalanche's strategies on our loop: each does what it should, and resumes."""
+
+import pytest
+import torch
+from avalanche.benchmarks import nc_benchmark
+from avalanche.training.plugins import SynapticIntelligencePlugin
+from support import adopted, blobs, learn, same_state
+from torch.utils.data import TensorDataset
+
+from crwn_avalanche import CRWN, MLP, CRWNError, Recipe
+
+pytestmark = pytest.mark.filterwarnings("error:This state", "error:A run of")
+
+# Twenty places for six classes leave a remainder, which must go to the same classes after resuming.
+BASELINES = {
+    "Naive": {},
+    "Cumulative": {},
+    "Replay": {"mem_size": 20},
+    "EWC": {"ewc_lambda": 100.0},
+    "SynapticIntelligence": {"si_lambda": 100.0},
+    "LwF": {"alpha": 1.0, "temperature": 2.0},
+    "DER": {"mem_size": 20},
+    "AGEM": {"patterns_per_exp": 10},
+    "MIR": {"mem_size": 20, "subsample": 10, "batch_size_mem": 8},
+    "GDumb": {"mem_size": 20},
+    "MAS": {"verbose": False},
+    "ER_ACE": {"mem_size": 20},
+    "FromScratchTraining": {},
+}
+
+
+@pytest.mark.parametrize("name", BASELINES)
+def test_a_resumed_baseline_equals_an_unbroken_one(name, tmp_path):
+    benchmark = blobs(return_task_id=False)
+    unbroken, first, second = (adopted(name, **BASELINES[name]) for _ in range(3))
+    expected = learn(unbroken, benchmark)
+    learn(first, benchmark, stop=2)
+    first.save(tmp_path)
+    assert second.resume(tmp_path) == 2
+    assert learn(second, benchmark, 2) == expected
+    assert same_state(second.model, unbroken.model)
+
+
+def test_cumulative_stores_no_examples_and_has_the_steps_of_all_its_tasks(tmp_path):
+    strategy = adopted("Cumulative", Recipe(steps=5))
+    learn(strategy, blobs(return_task_id=False))
+    strategy.save(tmp_path)
+    assert strategy.clock.train_iterations == 5 + 10 + 15
+    assert len(list(tmp_path.rglob("*.safetensors"))) == 1
+
+
+def test_der_keeps_its_default_replay_batch_and_our_budget():
+    strategy = adopted("DER", Recipe(steps=5, batch_size=16))
+    learn(strategy, blobs(return_task_id=False))
+    assert (strategy.batch_size_mem, strategy.clock.train_iterations) == (16, 15)
+
+
+def test_synaptic_intelligence_weighs_by_the_path_that_the_weights_took():
+    model, plugin = MLP(12, 6, width=8), SynapticIntelligencePlugin(1.0, eps=10.0)
+    start, recipe = model.weights.layer0.detach().clone(), Recipe(optimizer="sgd", lr=0.1, steps=1)
+    strategy = CRWN(model=model, recipe=recipe, plugins=[plugin], evaluator=None)
+    strategy.train(blobs(return_task_id=False).train_stream[0])
+    moved = (model.weights.layer0.detach() - start).flatten()
+    expected = (moved**2 / 0.1 / (moved**2 + 10.0)).clamp(max=0.001)  # one step of SGD is -0.1 × the gradient
+    assert expected.max() > 0
+    torch.testing.assert_close(plugin.ewc_data[1]["weights.layer0"].data, expected, rtol=1e-3, atol=1e-9)
+
+
+@pytest.mark.parametrize(
+    ("name", "reason"),
+    [("AR1", "network of a class of its own"), ("JointTraining", "mtl-joint"), ("PackNet", "of its own")],
+)
+def test_what_cannot_work_is_refused_before_it_is_built(name, reason):
+    with pytest.raises(CRWNError, match=reason):
+        adopted(name)
+
+
+def test_an_untested_strategy_says_first_that_it_cannot_resume_and_names_its_failure():
+    strategy = adopted("CWRStar", cwr_layer_name=None)
+    with (
+        pytest.warns(UserWarning, match="CWRStar cannot be resumed"),
+        pytest.raises(CRWNError, match="fc layer"),
+    ):
+        strategy.train(blobs(return_task_id=False).train_stream[0])
+
+
+def test_replay_of_random_transforms_says_first_that_it_cannot_resume(tmp_path):
+    data = TensorDataset(torch.randn(60, 12), torch.arange(60) % 6)
+    benchmark = nc_benchmark(data, data, 3, False, train_transform=lambda x: x + torch.rand(12), seed=0)
+    strategy = adopted("Replay", mem_size=20)
+    with pytest.warns(UserWarning, match="cannot be resumed: it replays examples with random transforms"):
+        strategy.train(benchmark.train_stream[0])
+    with pytest.warns(UserWarning, match="could not be saved"):
+        strategy.save(tmp_path)
+    with pytest.raises(CRWNError, match="lacks examples to replay"):
+        adopted("Replay", mem_size=20).resume(tmp_path)
