@@ -18,9 +18,11 @@ class NotApplicable(CRWNError):
     """The model has nothing that this operation could work on."""
 
 
-def check_int(name: str, value: object, minimum: int = 1) -> None:
+def check_int(name: str, value: object, minimum: int = 1, *, maximum: float = math.inf) -> None:
     if isinstance(value, bool) or not isinstance(value, numbers.Integral) or int(value) < minimum:
         raise CRWNError(f"{name} must be a whole number of at least {minimum}, not {value!r}")
+    if int(value) > maximum:
+        raise CRWNError(f"{name} must be at most {maximum}, not {value!r}")
 
 
 def check_number(name: str, value: object, *, zero: bool = False, below: float = math.inf) -> None:

@@ -1,7 +1,13 @@
-"""Text for people: counts, and users' text made safe where a program would read it as code."""
+"""Text for people: numbers, and users' text made safe where a program would read it as code."""
 
+import csv
+import io
 import re
+from collections.abc import Iterable, Sequence
+from typing import Any
 
+MISSING = "–"
+_UNPRINTABLE = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
 _LATEX = {
     "\\": r"\textbackslash{}",
     "~": r"\textasciitilde{}",
@@ -20,7 +26,7 @@ _LATEX = {
 
 def printable(text: object) -> str:
     """One line for a terminal, with control characters and bytes that are no text written as escapes."""
-    return re.sub("[\0-\x1f\x7f-\x9f\ud800-\udfff]", lambda sign: repr(sign[0])[1:-1], str(text))
+    return _UNPRINTABLE.sub(lambda sign: repr(sign[0])[1:-1], str(text))
 
 
 def spreadsheet_safe(text: str) -> str:
@@ -29,14 +35,36 @@ def spreadsheet_safe(text: str) -> str:
     return f"'{text}" if formula else text
 
 
+def csv_bytes(rows: Iterable[Iterable[Any]]) -> bytes:
+    """With a byte-order mark, without which spreadsheets misread anything but ASCII."""
+    text = io.StringIO()
+    csv.writer(text).writerows(
+        [spreadsheet_safe(c) if isinstance(c, str) else c for c in row] for row in rows
+    )
+    return text.getvalue().encode("utf-8-sig", "backslashreplace")
+
+
+def matrix_rows(corner: str, names: Sequence[str], values: Iterable[Any]) -> list[list[Any]]:
+    return [[corner, *names], *([name, *row] for name, row in zip(names, values, strict=False))]
+
+
 def markdown_safe(text: str) -> str:
-    text = re.sub(r"([\\`*_\[\]|$~])", r"\\\1", " ".join(text.split()))
+    text = re.sub(r"([\\`*_\[\]|$~])", r"\\\1", printable(" ".join(text.split())))
     return text.replace("&", "&amp;").replace("<", "&lt;").replace(">", "&gt;")
 
 
 def latex_safe(text: str) -> str:
-    return "".join(_LATEX.get(sign, sign) for sign in " ".join(text.split()))
+    return "".join(_LATEX.get(sign, sign) for sign in printable(" ".join(text.split())))
 
 
 def counted(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'s' * (number != 1)}"
+
+
+def percent(value: float | None, deviation: float | None = None) -> str:
+    spread = "" if deviation is None else f" ± {100 * deviation:.2f}"
+    return MISSING if value is None else f"{100 * value:.2f}{spread}"
+
+
+def amount(value: float | None) -> str:
+    return MISSING if value is None else f"{value:,.0f}"

@@ -12,8 +12,8 @@ import pytest
 import crwn_avalanche
 from crwn_avalanche import Recipe, cli
 from crwn_avalanche.cli._program import parse
-from crwn_avalanche.experiment import build
-from crwn_avalanche.experiment.config import Config, read_config, shipped_names
+from crwn_avalanche.records.config import KEYS, read_config, shipped_names
+from crwn_avalanche.records.sections import complete
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -61,22 +61,20 @@ def test_a_new_method_joins_a_comparison(capsys):
 def test_configs_commands_and_links(page):
     for text in blocks(page, "yaml") if page.name != "new-method.md" else ():
         Path("example.yaml").write_text(text, encoding="utf-8")
-        assert build.complete(read_config(Path("example.yaml"))).model["name"]
+        assert complete(read_config(Path("example.yaml"))).model["name"]
     for line in "".join(blocks(page, "sh")).replace("\\\n", " ").splitlines():
         if line.startswith("crwn "):
             words = shlex.split(line, comments=True)[1:]
             args = parse(words)
             assert args.command == words[0]
-            assert {key.split(".")[0] for key in args.overrides} <= {
-                field.name for field in dataclasses.fields(Config)
-            }
+            assert {key.split(".")[0] for key in args.overrides} <= KEYS.keys()
     for target in re.findall(r"\]\((?!http)([^)#]+)", page.read_text(encoding="utf-8")):
         assert (page.parent / target).exists(), target
 
 
 def test_every_key_config_and_public_name_is_documented():
     keys = (ROOT / "docs" / "config.md").read_text(encoding="utf-8")
-    fields = [field.name for cls in (Config, Recipe) for field in dataclasses.fields(cls)]
+    fields = [*KEYS, *(field.name for field in dataclasses.fields(Recipe))]
     assert [
         name for name in fields + shipped_names() if f"`{name}`" not in keys and "paper/" not in name
     ] == []

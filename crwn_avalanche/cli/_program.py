@@ -1,7 +1,6 @@
 """Finding the command, and ending it with one line in place of a traceback."""
 
 import argparse
-import contextlib
 import importlib
 import io
 import os
@@ -9,13 +8,14 @@ import shlex
 import signal
 import sys
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 from crwn_avalanche import __version__
 from crwn_avalanche.cli._arguments import Stopped, split_overrides
 from crwn_avalanche.errors import CRWNError
+from crwn_avalanche.text import printable
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -31,19 +31,38 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def _reporting_errors(argv: list[str]) -> int:
+    """SIGTERM acts like Ctrl-C. Stopping at any point is safe, since every file is replaced atomically."""
+    signals: list[int] = [signal.SIGINT]
+
+    def interrupt(number: int, frame: Any) -> None:
+        signals.append(number)
+        raise KeyboardInterrupt
+
+    before = signal.signal(signal.SIGTERM, interrupt)
     try:
-        with _plain_warnings(), _stopping_on_sigterm() as signals:
+        with warnings.catch_warnings():
+            warnings.showwarning = _show_warning
             args = parse(argv)
             return args.execute(args) or 0
-    except (CRWNError, OSError, MemoryError) as error:
+    except (CRWNError, OSError, MemoryError, OverflowError, UnicodeEncodeError) as error:
         if _speaks() or not isinstance(error, CRWNError):
-            print(f"crwn: error: {error or 'out of memory'}", file=sys.stderr)
+            print(f"crwn: error: {printable(_cause(error))}", file=sys.stderr)
         return 1
     except (Stopped, KeyboardInterrupt) as stop:
         if _speaks() and isinstance(stop, Stopped):
-            again = [word for word in argv if word not in ("--resume", "--overwrite")]
-            print(f"\nStopped. To continue: {shlex.join(['crwn', *again, *stop.args])}", file=sys.stderr)
-        return 128 + (signals[0] if signals else signal.SIGINT)
+            again = ["crwn", *(word for word in argv if word not in ("--resume", "--overwrite")), *stop.args]
+            print(f"\nStopped. To continue: {printable(shlex.join(again))}", file=sys.stderr)
+        return 128 + signals[-1]
+    finally:
+        signal.signal(signal.SIGTERM, before)
+
+
+def _cause(error: Exception) -> str:
+    if isinstance(error, UnicodeEncodeError):
+        return f"{error.object!r:.200} is not UTF-8: rename it"
+    if isinstance(error, MemoryError | OverflowError):
+        return f"a size or number is too large for this machine ({str(error) or 'out of memory'})"
+    return str(error)
 
 
 def parse(argv: list[str]) -> argparse.Namespace:
@@ -57,7 +76,8 @@ def parse(argv: list[str]) -> argparse.Namespace:
             name, help=module.__doc__, description=module.__doc__, allow_abbrev=False
         )
         command.set_defaults(execute=module.execute)
-        module.add_arguments(command)
+        if hasattr(module, "add_arguments"):
+            module.add_arguments(command)
         if argv[:1] == [name] and (own_flags := command.get_default("own_flags")):
             argv, overrides = split_overrides(argv, own_flags)
     return parser.parse_args(argv, argparse.Namespace(overrides=overrides))
@@ -68,29 +88,7 @@ def _speaks() -> bool:
     return os.environ.get("LOCAL_RANK", "0") == "0"
 
 
-@contextlib.contextmanager
-def _plain_warnings() -> Iterator[None]:
-    def show(message: Warning | str, *details: Any, **more: Any) -> None:
-        # What libraries deprecate in each other is nothing that the user of a command can mend.
-        if _speaks() and not isinstance(message, DeprecationWarning | FutureWarning):
-            print(f"crwn: warning: {message}", file=sys.stderr)
-
-    with warnings.catch_warnings():
-        warnings.showwarning = show
-        yield
-
-
-@contextlib.contextmanager
-def _stopping_on_sigterm() -> Iterator[list[int]]:
-    """SIGTERM acts like Ctrl-C. Stopping at any point is safe, since every file is replaced atomically."""
-    received: list[int] = []
-
-    def stop(number: int, frame: Any) -> None:
-        received.append(number)
-        raise KeyboardInterrupt
-
-    before = signal.signal(signal.SIGTERM, stop)
-    try:
-        yield received
-    finally:
-        signal.signal(signal.SIGTERM, before)
+def _show_warning(message: Warning | str, *details: Any, **more: Any) -> None:
+    # What libraries deprecate in each other is nothing that the user of a command can mend.
+    if _speaks() and not isinstance(message, DeprecationWarning | FutureWarning):
+        print(f"crwn: warning: {printable(message)}", file=sys.stderr)

@@ -6,11 +6,8 @@ import sys
 from argparse import ArgumentParser, Namespace
 from typing import Any
 
-from rich.console import Console
-from rich.table import Table
-from rich.text import Text
-
 import crwn_avalanche as crwn
+from crwn_avalanche.experiment.terminal import print_table
 from crwn_avalanche.storage.files import user_path
 from crwn_avalanche.text import printable, spreadsheet_safe
 
@@ -40,16 +37,15 @@ def execute(args: Namespace) -> None:
 
 
 def _print_table(rows: list[dict[str, Any]]) -> None:
-    table = Table("file", "class", "confidence", "task", box=None, pad_edge=False)
+    cells = []
     for row in rows:
         task = row["task"] or "-"
         if row["unknown"]:
             task = f"unknown (nearest: {task})"
         elif row["task_from"] in ("guessed", "inferred"):
             task = f"{task} ({row['task_from']})"
-        cells = (row["file"], row["class"], f"{row['confidence']:.1%}", task)
-        table.add_row(*(Text(printable(cell)) for cell in cells))  # as Text, brackets are no markup
-    Console(width=10_000).print(table)  # a line for each file, however long its name
+        cells.append((row["file"], row["class"], f"{row['confidence']:.1%}", task))
+    print_table(("file", "class", "confidence", "task"), cells, texts=4, box=None, pad_edge=False)
 
 
 def _print_csv(rows: list[dict[str, Any]]) -> None:

@@ -5,8 +5,9 @@ from argparse import ArgumentParser, Namespace
 
 from crwn_avalanche.cli._arguments import Stopped, add_run_arguments
 from crwn_avalanche.errors import CRWNError
-from crwn_avalanche.experiment.config import find_configs, read_config
-from crwn_avalanche.experiment.folder import check_free, default_folder, holds_run
+from crwn_avalanche.experiment.terminal import print_results, say
+from crwn_avalanche.records.config import find_configs, read_config
+from crwn_avalanche.records.folder import check_free, default_folder, holds_run
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -30,13 +31,14 @@ def execute(args: Namespace) -> None:
     if not (args.resume or args.overwrite):
         check_free(folder)
     try:
-        from crwn_avalanche.experiment.progress import plain_console, print_results
         from crwn_avalanche.experiment.runner import Run
 
-        results = Run(config).execute(folder, resume=args.resume, overwrite=args.overwrite)
+        run = Run(config, folder if args.resume else None)
+        results = run.execute(folder, resume=args.resume, overwrite=args.overwrite)
     except KeyboardInterrupt:
         raise Stopped(*([] if out else ["--out", str(folder)]), *["--resume"] * holds_run(folder)) from None
     if results is not None:
         print_results(results)
-        report = f"Report: {folder / 'report.html'}\n" if config.report else ""
-        plain_console().print(f"{report}Curves: tensorboard --logdir {shlex.quote(str(folder))}")
+        if config.report:
+            say(f"Report: {folder / 'report.html'}")
+        say(f"Curves: tensorboard --logdir {shlex.quote(str(folder))}")

@@ -1,1 +1,1 @@
-"""Configs, runs and comparisons."""
+"""Carrying out a run or a comparison."""

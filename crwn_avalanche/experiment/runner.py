@@ -9,22 +9,33 @@ import time
 from pathlib import Path
 from typing import Any
 
-from crwn_avalanche.errors import CRWNError
+from crwn_avalanche.errors import CRWNError, differences
 from crwn_avalanche.experiment import build
-from crwn_avalanche.experiment.board import Board
-from crwn_avalanche.experiment.config import Config
-from crwn_avalanche.experiment.folder import check_continues, check_free, clear, holds_run, locked
-from crwn_avalanche.experiment.progress import plain_console, progress_bar
-from crwn_avalanche.experiment.results import write_results
-from crwn_avalanche.experiment.yaml_file import dump_yaml
+from crwn_avalanche.experiment.events import EventLog
+from crwn_avalanche.experiment.terminal import progress_bar, say
+from crwn_avalanche.recipes import Recipe
+from crwn_avalanche.records import sections
+from crwn_avalanche.records.arguments import Location
+from crwn_avalanche.records.config import SECTIONS, Config, read_config, write_config
+from crwn_avalanche.records.folder import check_free, clear, holds_run, locked, run_name
+from crwn_avalanche.records.outputs import own_outputs
+from crwn_avalanche.records.results import write_results
 from crwn_avalanche.report.page import write_page
 from crwn_avalanche.report.plugin import GeometryPlugin
 from crwn_avalanche.seam.plugins import without_loggers
 from crwn_avalanche.storage.checkpoint import Checkpoint
-from crwn_avalanche.storage.files import write_atomically
 from crwn_avalanche.strategies.hardware import gather, on_rank_zero, stop_other_ranks
 
 _LIBRARIES = ("crwn-avalanche", "torch", "torchvision", "lightning", "avalanche-lib", "numpy")
+# These change where or how far a run goes, but not what it learns.
+_FREE = (
+    *("format_version", "name", "tasks", "data_root", "report", "published", "published_deviation"),
+    *("accelerator", "devices", "num_nodes", "parallel"),
+)
+
+
+class OtherExperiment(CRWNError):
+    """The folder holds a run with another config or other data."""
 
 
 @dataclasses.dataclass
@@ -40,16 +51,21 @@ class _Progress:
 
 
 class Run:
-    """Building it checks the config and the data, and touches no folder."""
+    """Building it checks the config and the data, and writes nothing.
 
-    def __init__(self, config: Config) -> None:
-        config = build.complete(config)
-        self.benchmark = build.build_benchmark(config)
+    Args:
+        continues: The folder of a run whose defaults to keep, if it holds one.
+    """
+
+    def __init__(self, config: Config, continues: Path | None = None) -> None:
+        stored = read_config(continues / "config.yaml") if continues and run_name(continues) else None
+        config = sections.complete(config, stored)
+        self.benchmark = sections.build_benchmark(config)
         self.model = build.build_model(config, self.benchmark)
         self.config = build.with_recipe(config, self.model)
         self.tasks = self.benchmark.n_experiences
         self.progress = _Progress()
-        self.board: Board | None = None
+        self.events: EventLog | None = None
         self.figures: GeometryPlugin | None = None
 
     def execute(
@@ -70,34 +86,48 @@ class Run:
             except BaseException:
                 stop_other_ranks(fabric)
                 raise
-            return self._finish(self.board) if self.board else None
+            return self._finish(self.events) if self.events else None
+
+    def check_config(self, folder: Path, *free: str) -> None:
+        """Refuse to continue another experiment. Paths are not compared: data is known by its digest."""
+        stored, new = read_config(folder / "config.yaml"), self.config.flat()
+        old = stored.flat()
+        for section in SECTIONS:
+            target = (
+                Recipe if section == "recipe" else sections.named(section, getattr(self.config, section))[0]
+            )
+            former = sections.former_values(target, getattr(stored, section))
+            old |= {f"{section}.{key}": value for key, value in former.items() if f"{section}.{key}" in new}
+        moved = [key for key, value in new.items() if isinstance(value, Location) and old.get(key)]
+        old |= {key: new[key] for key in (*_FREE, *free, *moved)}
+        if changed := differences(old, new):
+            raise OtherExperiment(f"{folder} holds a run with another config: {'; '.join(changed)}")
 
     def check_data(self, fingerprint: str, task_names: list[str], folder: Path) -> None:
         """Refuse to continue a run that has learned these tasks, unless our stream begins with them."""
-        if len(task_names) > self.tasks:
-            raise CRWNError(
-                f"{folder} has learned {len(task_names)} tasks already, and tasks is now {self.tasks}"
+        if (count := len(task_names)) > self.tasks:
+            raise OtherExperiment(
+                f"{folder} has learned {count} tasks already, and tasks is now {self.tasks}"
             )
+        if self.benchmark.data.begins_with(task_names, fingerprint):
+            return
+        cause = "the examples, the classes or the image size have changed"
         for old, new in zip(task_names, self.benchmark.task_names, strict=False):
             if old != new:
-                raise CRWNError(
-                    f"{folder} holds a run on other data: the task {new!r} stands where it learned {old!r}. "
-                    "New tasks must come last"
-                )
-        if not self.benchmark.data.begins_with(task_names, fingerprint):
-            raise CRWNError(
-                f"{folder} holds a run on other data: the examples, the classes or the image size have changed"
-            )
+                cause = f"the task {new!r} stands where it learned {old!r}. New tasks must come last"
+                break
+        raise OtherExperiment(f"{folder} holds a run on other data: {cause}")
 
     def _claim(self, resume: bool, overwrite: bool) -> bool:
         """Whether there is a checkpoint to go on from."""
         self._cleanup.enter_context(locked(self.folder))
+        check_free(self.folder, or_run=resume or overwrite)
+        if self.config.report:
+            own_outputs(self.folder, ["report.html"])
         if overwrite:
             clear(self.folder)
-        elif resume and holds_run(self.folder):
-            check_continues(self.folder, self.config)
-        else:
-            check_free(self.folder)
+        elif holds_run(self.folder):
+            self.check_config(self.folder)
         has_results = (self.folder / "results.json").exists()  # then a missing checkpoint is damage
         return has_results or Checkpoint(self.folder).exists()
 
@@ -108,16 +138,16 @@ class Run:
             raise CRWNError("a jointly trained run cannot be extended: start a new one with all the tasks")
 
     def _open(self) -> None:
-        write_atomically(self.folder / "config.yaml", dump_yaml(dataclasses.asdict(self.config)))
-        self.board = Board(self.folder / "tensorboard", self.progress.event_sizes)
-        self._cleanup.callback(self.board.close)
-        self.strategy.evaluator.loggers.append(self.board)
+        write_config(self.config, self.folder)
+        self.events = EventLog(self.folder, self.progress.event_sizes)
+        self._cleanup.callback(self.events.writer.close)
+        self.strategy.evaluator.loggers.append(self.events)
         if self.config.report:
-            self.figures = GeometryPlugin(self.board.writer)
+            self.figures = GeometryPlugin(self.events.writer)
             self.strategy.plugins.append(self.figures)
         if self.config.data.get("sample"):
             whole = "crwn run local-10d" if self.config.name == "sample" else "--data.sample false"
-            plain_console().print(
+            say(
                 "This is a sample of MNIST (6,000 training and 1,000 test digits), so accuracy is lower than "
                 f"on all of it. For that: {whole}"
             )
@@ -136,7 +166,7 @@ class Run:
         if not done:
             self._evaluate()  # the untrained model, which forward transfer is measured against
         stops = [n for n in range(done + 1, self.tasks + 1) if n == self.tasks or not self._joint]
-        bar = progress_bar(self.config.name, self.tasks, done) if self.board else contextlib.nullcontext()
+        bar = progress_bar(self.config.name, self.tasks, done) if self.events else contextlib.nullcontext()
         with bar as update:
             for learned in stops:
                 start = self._training_clock()
@@ -145,7 +175,7 @@ class Run:
                 self._evaluate()
                 progress.task_names = self.benchmark.task_names[:learned]
                 progress.fingerprint = self.benchmark.data.fingerprints[learned - 1]
-                progress.event_sizes = self.board.sizes() if self.board else {}
+                progress.event_sizes = self.events.sizes() if self.events else {}
                 self.strategy._save(self.folder, extra=dataclasses.asdict(progress))
                 if update:
                     write_results(self.folder, self._results(complete=False))
@@ -171,10 +201,10 @@ class Run:
         training = progress.train_seconds * (self.tasks - learned) / learned
         return training + progress.eval_seconds * evaluations / progress.evaluations
 
-    def _finish(self, board: Board) -> dict[str, Any]:
+    def _finish(self, events: EventLog) -> dict[str, Any]:
         results = self._results(complete=True)
-        board.log_summary(self.config, results)
-        board.close()
+        events.log_summary(self.config, results)
+        events.writer.close()
         write_results(self.folder, results)
         if self.config.report:
             write_page(self.folder, self.model, self.benchmark.data)

@@ -20,6 +20,7 @@ from crwn_avalanche.errors import CRWNError, NotApplicable, check_int
 from crwn_avalanche.models.base import ContinualModel
 from crwn_avalanche.report import choices, geometry, style
 from crwn_avalanche.seeding import using_threads
+from crwn_avalanche.storage.files import user_path
 
 _DRAWINGS = 4
 _PROJECTOR_NUMBERS = 500_000
@@ -60,7 +61,7 @@ class Board:
         with ExitStack() as cleanup, using_threads(1):
             writer = fallback if self.writer is None else self.writer
             if isinstance(writer, str | Path):  # opened only now, so that other ranks write no event file
-                writer = cleanup.enter_context(SummaryWriter(str(Path(writer).expanduser())))
+                writer = cleanup.enter_context(SummaryWriter(str(user_path(writer))))
             with self._or_say_why(writer, "model", step):
                 self._draw(writer, views.continual(model), data, step, whole)
             writer.flush()

@@ -8,26 +8,20 @@ from pathlib import Path
 import numpy as np
 
 from crwn_avalanche import analysis
-from crwn_avalanche.errors import CRWNError, NotApplicable
-from crwn_avalanche.experiment.tables import Row, read_comparison, summarize, table_cells, table_notes
+from crwn_avalanche.errors import NotApplicable
+from crwn_avalanche.records.tables import Row, summarize, table_cells, table_notes
 from crwn_avalanche.report import geometry
-from crwn_avalanche.report.gallery import Gallery, Page, Section, matrix_rows
+from crwn_avalanche.report.gallery import Gallery, Page, Section
 from crwn_avalanche.report.run import cost_card, curves_card, mean_so_far, published, run_page
-from crwn_avalanche.report.sources import Run
-from crwn_avalanche.text import counted
+from crwn_avalanche.report.stored_run import StoredRun
+from crwn_avalanche.text import counted, matrix_rows
 
 _JOINS_NAMED = 8
 
 
-def comparison_page(folder: Path) -> Page:
-    try:
-        rows = summarize(folder)
-        places = {
-            (entry["name"], entry["seed"]): folder / entry["folder"] for entry in read_comparison(folder)
-        }
-        header, body = table_cells(rows)
-    except (KeyError, TypeError) as error:
-        raise CRWNError(f"the comparison in {folder} is damaged ({type(error).__name__}: {error})") from None
+def comparison_page(folder: Path, files: dict[str, bytes]) -> Page:
+    rows = summarize(folder)
+    header, body = table_cells(rows)
     finished = [row for row in rows if row.runs]
     data, warnings = "", table_notes(rows)
     if warnings and warnings[0].startswith("Data: "):
@@ -41,13 +35,13 @@ def comparison_page(folder: Path) -> Page:
         "Task vectors",
         "Whose task vectors carry structure? One matrix of cosines for each method.",
     )
-    page.sections = [_accuracy(finished, Gallery(folder)), structure]
+    page.sections = [_accuracy(finished, Gallery(files)), structure]
     for number, row in enumerate(finished, 1):
         gallery = Gallery(
-            folder, f"figures/{number}-{re.sub(r'[^A-Za-z0-9]+', '-', row.name).strip('-')[:40]}"
+            files, f"figures/{number}-{re.sub(r'[^A-Za-z0-9]+', '-', row.name).strip('-')[:40]}"
         )
-        first, *others = (places[row.name, results["seed"]] for results in row.runs)
-        run = Run(first)
+        first, *others = row.folders
+        run = StoredRun(first)
         page.parts.append(run_page(run, gallery, alone=False))
         with structure.unless_inapplicable(row.name):
             matrix = analysis.context_matrix(run.model())
@@ -93,7 +87,7 @@ def _stable(first: analysis.ContextMatrix, others: list[Path]) -> str:
     matrices = [first]
     for folder in others:
         with contextlib.suppress(NotApplicable):
-            matrices.append(analysis.context_matrix(Run(folder).model()))
+            matrices.append(analysis.context_matrix(StoredRun(folder).model()))
     if len(matrices) < 2 or len(first.labels) < 3 or any(m.labels != first.labels for m in matrices):
         return ""
     joins = analysis.shared_joins([analysis.phylogeny(matrix) for matrix in matrices])

@@ -11,11 +11,12 @@ from crwn_avalanche.analysis.examples import by_task, training_data
 from crwn_avalanche.models.abilities import Represents
 from crwn_avalanche.models.base import ContinualModel
 from crwn_avalanche.report import choices, geometry
-from crwn_avalanche.report.gallery import Gallery, Section, matrix_rows
-from crwn_avalanche.report.sources import Run
+from crwn_avalanche.report.gallery import Gallery, Section
+from crwn_avalanche.report.stored_run import StoredRun
+from crwn_avalanche.text import matrix_rows
 
 
-def experiments(run: Run, gallery: Gallery) -> list[Section]:
+def experiments(run: StoredRun, gallery: Gallery) -> list[Section]:
     contexts = Section(
         "Contexts",
         "All that a task has learned is one vector: its context, or another method's masks or factors. "
@@ -108,7 +109,7 @@ def _phylogeny(section: Section, tree: analysis.Phylogeny, gallery: Gallery) -> 
     ]
 
 
-def _similarity(section: Section, run: Run, gallery: Gallery) -> None:
+def _similarity(section: Section, run: StoredRun, gallery: Gallery) -> None:
     model = run.model()
     views.require(model, Represents, "hashed representation to compare")
     data = run.data()
@@ -152,7 +153,7 @@ def _similarity(section: Section, run: Run, gallery: Gallery) -> None:
         add("class", analysis.class_similarity(model, data, **options), guide)
 
 
-def _reconstruction(section: Section, run: Run, gallery: Gallery) -> None:
+def _reconstruction(section: Section, run: StoredRun, gallery: Gallery) -> None:
     model = run.model()
     choices.check_invertible(model)
     data = None

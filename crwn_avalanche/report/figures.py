@@ -9,7 +9,7 @@ from matplotlib import colormaps
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
-from matplotlib.ticker import MaxNLocator
+from matplotlib.ticker import EngFormatter, MaxNLocator
 
 from crwn_avalanche.report import style
 
@@ -111,11 +111,7 @@ def cost_figure(points: Sequence[tuple[str, float, float, float | None]]) -> Fig
 
 
 def format_bytes(size: float) -> str:
-    for unit in ("B", "kB", "MB"):
-        if size < 999.5:
-            return f"{size:.3g} {unit}"
-        size /= 1000
-    return f"{size:.3g} GB"
+    return EngFormatter("B", usetex=False, useMathText=False)(float(f"{size:.3g}"))
 
 
 def _percent_limits(axes: Axes) -> None:

@@ -1,21 +1,21 @@
 """The parts of a page, and the files that each figure leaves beside it."""
 
 import base64
-import csv
 import dataclasses
 import gc
 import math
 import struct
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from pathlib import Path
 from typing import Any, NamedTuple
 
 from matplotlib.figure import Figure
 
 from crwn_avalanche.errors import NotApplicable
 from crwn_avalanche.report import style
-from crwn_avalanche.text import spreadsheet_safe
+from crwn_avalanche.text import csv_bytes
+
+_KINDS = {"png": "PNG", "pdf": "PDF", "csv": "CSV", "nwk": "Newick"}
 
 
 @dataclasses.dataclass
@@ -66,10 +66,10 @@ class Page:
 
 
 class Gallery:
-    """Saves figures in ``subfolder`` of the page's folder."""
+    """Collects ``files`` by their path from the page's folder, with its own in ``subfolder``."""
 
-    def __init__(self, page_folder: Path, subfolder: str = "figures") -> None:
-        self.page_folder, self.subfolder = page_folder, subfolder
+    def __init__(self, files: dict[str, bytes], subfolder: str = "figures") -> None:
+        self.files, self.subfolder = files, subfolder
 
     def card(
         self,
@@ -80,35 +80,22 @@ class Gallery:
         finding: str = "",
         newick: str | None = None,
     ) -> Card:
-        """Write ``name.png``, ``.pdf`` and ``.csv``. The first row of ``numbers`` is the header."""
-        folder = self.page_folder / self.subfolder
-        folder.mkdir(parents=True, exist_ok=True)
+        """Add ``name.png``, ``.pdf`` and ``.csv``. The first row of ``numbers`` is the header."""
         png = style.render(figure, "png")
-        (folder / f"{name}.png").write_bytes(png)
-        (folder / f"{name}.pdf").write_bytes(style.render(figure, "pdf"))
-        with (folder / f"{name}.csv").open("w", newline="", encoding="utf-8-sig") as file:
-            csv.writer(file).writerows([_cell(value) for value in row] for row in numbers)
-        endings = {"PNG": "png", "PDF": "pdf", "CSV": "csv"}
+        contents = {"png": png, "pdf": style.render(figure, "pdf")}
+        contents["csv"] = csv_bytes(map(_cell, row) for row in numbers)
         if newick is not None:
-            (folder / f"{name}.nwk").write_text(newick + "\n", encoding="utf-8")
-            endings["Newick"] = "nwk"
+            contents["nwk"] = f"{newick}\n".encode(errors="backslashreplace")
+        self.files |= {f"{self.subfolder}/{name}.{ending}": content for ending, content in contents.items()}
         title = figure.get_suptitle()
         figure.clear()
         gc.collect(1)  # a figure is full of cycles, which would otherwise pile up with their images
-        files = {kind: f"{self.subfolder}/{name}.{ending}" for kind, ending in endings.items()}
+        files = {_KINDS[ending]: f"{self.subfolder}/{name}.{ending}" for ending in contents}
         size = struct.unpack(">II", png[16:24])
         return Card(title, guide, finding, base64.b64encode(png).decode(), size, files)
 
 
-def matrix_rows(corner: str, names: Sequence[str], values: Iterable[Any]) -> Iterator[Sequence[Any]]:
-    yield [corner, *names]
-    for name, row in zip(names, values, strict=False):
-        yield [name, *row]
-
-
-def _cell(value: Any) -> str:
-    if isinstance(value, str):
-        return spreadsheet_safe(value)
-    if value is None or not math.isfinite(value):
-        return ""
-    return str(value) if isinstance(value, int) else f"{value:.6g}"
+def _cell(value: Any) -> Any:
+    if value is None or isinstance(value, str | int):
+        return value
+    return float(f"{value:.6g}") if math.isfinite(value) else None

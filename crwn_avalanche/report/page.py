@@ -8,12 +8,13 @@ from crwn_avalanche import __version__
 from crwn_avalanche.data.tasks import TaskStream
 from crwn_avalanche.errors import CRWNError
 from crwn_avalanche.models.base import ContinualModel
+from crwn_avalanche.records.outputs import own_outputs, write_outputs
 from crwn_avalanche.report.comparison import comparison_page
 from crwn_avalanche.report.gallery import Gallery
 from crwn_avalanche.report.run import run_page
-from crwn_avalanche.report.sources import Run
+from crwn_avalanche.report.stored_run import StoredRun
 from crwn_avalanche.seeding import using_threads
-from crwn_avalanche.storage.files import write_atomically
+from crwn_avalanche.storage.files import user_path
 
 
 def write_report(folder: str | Path) -> Path:
@@ -21,7 +22,7 @@ def write_report(folder: str | Path) -> Path:
 
     The data is read from where the run's config says; nothing is downloaded.
     """
-    return write_page(Path(folder).expanduser())
+    return write_page(user_path(folder))
 
 
 def write_page(folder: Path, model: ContinualModel | None = None, data: TaskStream | None = None) -> Path:
@@ -30,15 +31,17 @@ def write_page(folder: Path, model: ContinualModel | None = None, data: TaskStre
     if not is_comparison and not (folder / "results.json").is_file():
         found = "has neither results.json nor comparison.json" if folder.is_dir() else "is not a folder"
         raise CRWNError(f"{folder} {found}: name the folder that `crwn run` or `crwn compare` wrote")
+    files: dict[str, bytes] = {}
     try:
+        own_outputs(folder, ["report.html"])
         with using_threads(1):  # so that the numbers do not depend on the machine's cores
-            run = None if is_comparison else Run(folder, model, data)
-            page = comparison_page(folder) if run is None else run_page(run, Gallery(folder))
+            run = None if is_comparison else StoredRun(folder, model, data)
+            page = comparison_page(folder, files) if run is None else run_page(run, Gallery(files))
         templates = jinja2.Environment(
             loader=jinja2.PackageLoader(__package__, "."), autoescape=True, undefined=jinja2.StrictUndefined
         )
         html = templates.get_template("page.html.jinja").render(page=page, version=__version__)
-        write_atomically(folder / "report.html", html)
+        write_outputs(folder, {**files, "report.html": html.encode(errors="backslashreplace")})
     except OSError as error:
         raise CRWNError(f"cannot write the report in {folder}: {error}") from None
     return folder / "report.html"

@@ -7,12 +7,12 @@ import numpy as np
 
 from crwn_avalanche.report import figures
 from crwn_avalanche.report.experiments import experiments
-from crwn_avalanche.report.gallery import Card, Gallery, Page, Section, Tile, matrix_rows
-from crwn_avalanche.report.sources import Run
-from crwn_avalanche.text import counted
+from crwn_avalanche.report.gallery import Card, Gallery, Page, Section, Tile
+from crwn_avalanche.report.stored_run import StoredRun
+from crwn_avalanche.text import counted, matrix_rows
 
 
-def run_page(run: Run, gallery: Gallery, *, alone: bool = True) -> Page:
+def run_page(run: StoredRun, gallery: Gallery, *, alone: bool = True) -> Page:
     """Unless ``alone``, the page is part of a comparison, which has the curves and costs of all runs."""
     results, data = run.results, run.results["data"]
     accuracy = Section("Accuracy")
@@ -76,7 +76,7 @@ def curves_card(
     return gallery.card(name, figure, [["task number", *curves], *rows], guide)
 
 
-def _matrix(run: Run, gallery: Gallery) -> Card:
+def _matrix(run: StoredRun, gallery: Gallery) -> Card:
     names = run.results["task_names"]
     return gallery.card(
         "accuracy_matrix",
@@ -87,7 +87,7 @@ def _matrix(run: Run, gallery: Gallery) -> Card:
     )
 
 
-def _curves(run: Run, gallery: Gallery) -> Card:
+def _curves(run: StoredRun, gallery: Gallery) -> Card:
     curves = {
         "this task, when learned": run.accuracy.diagonal(),
         "this task, at the end": run.accuracy[-1, : len(run.accuracy)],
@@ -100,7 +100,7 @@ def _curves(run: Run, gallery: Gallery) -> Card:
     return curves_card("accuracy_curves", curves, "Accuracy as tasks arrive", guide, gallery)
 
 
-def _loss(run: Run, gallery: Gallery) -> list[Card]:
+def _loss(run: StoredRun, gallery: Gallery) -> list[Card]:
     losses = np.array(run.results.get("train_loss") or [], dtype=float)
     if not np.isfinite(losses).any():
         return []

@@ -1,7 +1,9 @@
 """Files that are whole or absent, and that say which format they have."""
 
+import contextlib
 import json
 import os
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -16,8 +18,9 @@ def user_path(text: str | Path) -> Path:
 def write_atomically(path: Path, content: bytes | str) -> None:
     partial = path.with_name(f".{path.name}.partial")
     try:
+        partial.unlink(missing_ok=True)  # were it a link, opening it would write elsewhere
         with partial.open("wb") as file:
-            file.write(content.encode() if isinstance(content, str) else content)
+            file.write(content.encode(errors="backslashreplace") if isinstance(content, str) else content)
             file.flush()
             os.fsync(file.fileno())
         partial.replace(path)
@@ -29,16 +32,24 @@ def write_json(path: Path, document: dict[str, Any]) -> None:
     write_atomically(path, json.dumps(document, indent=1, allow_nan=False, ensure_ascii=False) + "\n")
 
 
+@contextlib.contextmanager
+def unless_damaged(path: Path) -> Iterator[None]:
+    """Around code that takes apart what it read from ``path``: what goes wrong there is the file's fault."""
+    try:
+        yield
+    except CRWNError:
+        raise
+    except (ValueError, LookupError, TypeError, AttributeError, OverflowError, RecursionError) as error:
+        raise CRWNError(f"{path} is damaged ({type(error).__name__}: {error})") from None
+
+
 def read_json(path: Path, newest: int) -> dict[str, Any]:
     """A document whose ``format_version`` is at most ``newest``."""
-    try:
+    if not path.exists():
+        raise CRWNError(f"{path} does not exist")
+    with unless_damaged(path):
         document = json.loads(path.read_bytes())
-        version = int(document["format_version"])
-    except FileNotFoundError:
-        raise CRWNError(f"{path} does not exist") from None
-    except (ValueError, KeyError, TypeError) as error:
-        raise CRWNError(f"{path} is damaged ({type(error).__name__}: {error})") from None
-    check_version(path, version, newest)
+        check_version(path, int(document["format_version"]), newest)
     return document
 
 

@@ -4,12 +4,12 @@ from collections.abc import Callable
 from pathlib import Path
 
 from crwn_avalanche.errors import CRWNError
-from crwn_avalanche.storage.files import write_atomically
+from crwn_avalanche.storage.files import user_path, write_atomically
 
 
 def write_new(path: Path, content: Callable[[], bytes], *, overwrite: bool) -> None:
     """Write all of ``content()`` or nothing. A name that is taken is refused before the content is made."""
-    path = path.expanduser()
+    path = user_path(path)
     if path.is_dir():
         raise CRWNError(f"{path} is a folder: name a file to write")
     if path.exists() and not overwrite:

@@ -19,7 +19,7 @@ from PIL import Image
 from crwn_avalanche import analysis
 from crwn_avalanche.analysis.examples import training_data
 from crwn_avalanche.report import geometry, style
-from crwn_avalanche.report.sources import Run
+from crwn_avalanche.report.stored_run import StoredRun
 
 
 def show(name, result):
@@ -80,7 +80,7 @@ def main():
     torch.set_num_threads(1)
     trees = []
     for folder in args.runs:
-        run = Run(folder)
+        run = StoredRun(folder)
         print(f"{folder}: accuracy {run.results['mean_accuracy']:.2%}")
         for measure in (separations, contexts, reconstructions):
             try:

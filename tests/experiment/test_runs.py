@@ -9,7 +9,7 @@ from support import results_of, same_state, scalars
 from crwn_avalanche import load
 from crwn_avalanche.cli import main
 from crwn_avalanche.data.mnist import SAMPLE
-from crwn_avalanche.experiment.folder import locked
+from crwn_avalanche.records.folder import locked
 
 
 @pytest.fixture

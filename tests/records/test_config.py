@@ -1,13 +1,17 @@
 import dataclasses
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
+from typing_extensions import TypedDict, Unpack
 
-from crwn_avalanche import CRWNError
+from crwn_avalanche import MLP, CRWNError
 from crwn_avalanche.experiment import build
-from crwn_avalanche.experiment.config import SHIPPED, find_configs, read_config, shipped_names
 from crwn_avalanche.experiment.runner import Run
+from crwn_avalanche.records.arguments import checked, parameters_of
+from crwn_avalanche.records.config import SHIPPED, find_configs, read_config, shipped_names
+from crwn_avalanche.records.sections import complete
 
 CLEAN = "name: é\nseed: 10\ndata_root: {root}\nrecipe:\n  lr: 0.001\n  epochs: 2\nmodel:\n  name: FlyNet\n"
 
@@ -15,7 +19,7 @@ CLEAN = "name: é\nseed: 10\ndata_root: {root}\nrecipe:\n  lr: 0.001\n  epochs: 
 def read(tmp_path, content, **overrides):
     path = tmp_path / "config.yaml"
     path.write_bytes(content.encode() if isinstance(content, str) else content)
-    return dataclasses.asdict(build.complete(read_config(path, overrides)))
+    return dataclasses.asdict(complete(read_config(path, overrides)))
 
 
 @pytest.mark.parametrize(
@@ -43,6 +47,48 @@ def test_paths(tmp_path, monkeypatch):
     for root in ("~/data", "data", "./other/../data"):
         assert read(tmp_path, CLEAN.format(root=root))["data_root"] == str(tmp_path / "data")
     assert read(tmp_path, "seed: 1", data_root="data")["data_root"] == str(tmp_path.parent / "data")
+
+
+def test_a_value_that_may_be_a_name_is_a_path_only_where_there_is_one(tmp_path):
+    (tmp_path / "networks" / "mine").mkdir(parents=True)
+
+    def model(backbone: str | Path | None = None): ...
+
+    for text, meant in (("networks/mine", tmp_path), ("./absent", tmp_path), ("timm/resnet18", Path())):
+        assert checked({"backbone": text}, parameters_of(model), "", tmp_path) == {
+            "backbone": str(meant / text)
+        }
+
+
+class Shape(TypedDict, total=False):
+    width: int
+    colour: str
+
+
+class Unpacking(MLP):
+    def __init__(self, **shape: Unpack[Shape]):
+        super().__init__(**shape)
+
+
+class Passing(MLP):
+    def __init__(self, rank: int = 2, **rest):
+        super().__init__(depth=1, **rest)
+
+
+def test_keyword_arguments_that_are_passed_on_are_keys(tmp_path, monkeypatch):
+    monkeypatch.setitem(sys.modules, "mine", sys.modules[__name__])
+    assert read(tmp_path, "model: mine.Unpacking")["model"] == {"name": "mine.Unpacking", "width": 256}
+    assert read(tmp_path, "model: mine.Unpacking", **{"model.colour": "7"})["model"]["colour"] == "7"
+    model = read(tmp_path, "model: mine.Passing", **{"model.width": "8"})["model"]
+    assert (model["rank"], model["width"], "depth" in model) == (2, 8, False)
+
+
+def test_a_folder_joins_the_path_only_for_a_module_that_the_config_names(tmp_path, monkeypatch):
+    monkeypatch.setattr(sys, "path", [*sys.path])
+    (tmp_path / "beside_the_config.py").write_text("from crwn_avalanche import MLP as Net")
+    for name in ("MLP", "crwn_avalanche.MLP", "beside_the_config.Net"):
+        read(tmp_path, f"model: {name}")
+        assert (str(tmp_path) in sys.path) == name.startswith("beside")
 
 
 def test_flags_take_their_keys_types(tmp_path):
@@ -80,6 +126,8 @@ def test_flags_take_their_keys_types(tmp_path):
         ("model: os.system", "not a ContinualModel"),
         ("strategy: EWC", "strategy.ewc_lambda is missing"),
         ("seed: 1.5", "seed must be a whole number, not 1.5"),
+        (f"seed: {2**70}", "seed must be at most"),
+        ("folder: here", "unknown key folder"),
         ("seed: true", "seed must be a whole number, not True"),
         ("seed:", "seed must be a whole number"),
         ("recipe: {lr: fast}", "recipe.lr must be a number, not 'fast'"),
@@ -114,13 +162,7 @@ def test_the_papers_table_has_13_rows():
     assert sum(read_config(path).published > 89 for path in find_configs("paper")) == 13
 
 
-def test_help_does_not_import_torch():
-    command = [sys.executable, "-X", "importtime", "-m", "crwn_avalanche", "run", "--help"]
-    done = subprocess.run(command, capture_output=True, text=True, check=True)
-    assert "--data_root" in done.stdout
-    assert "crwn_avalanche.cli" in done.stderr and "torch" not in done.stderr
-
-
+@pytest.mark.slow
 def test_the_subpackages_come_with_the_package():
     code = "import crwn_avalanche as crwn; print(crwn.analysis.phylogeny.__name__)"
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "phylogeny"

@@ -1,16 +1,16 @@
 """What a run is, as read from a file and the command line. Needs no torch."""
 
 import dataclasses
+import os
 import re
-import sys
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 from crwn_avalanche.errors import CRWNError, check_choice, check_int, suggest
-from crwn_avalanche.experiment.arguments import Flag, checked, parameters_of
-from crwn_avalanche.experiment.yaml_file import read_yaml
-from crwn_avalanche.storage.files import check_version
+from crwn_avalanche.records.arguments import Flag, Location, checked, parameters_of
+from crwn_avalanche.records.yaml_file import dump_yaml, parse_yaml, read_yaml
+from crwn_avalanche.storage.files import check_version, user_path, write_atomically
 
 FORMAT_VERSION = 1
 SECTIONS = ("strategy", "model", "data", "recipe")
@@ -29,7 +29,10 @@ SHIPPED = _PACKAGE / "configs" if (_PACKAGE / "configs").is_dir() else _PACKAGE.
 
 @dataclasses.dataclass(kw_only=True)
 class Config:
-    """See docs/config.md. The four sections are checked later, against what they name."""
+    """See docs/config.md. The four sections are checked later, against what they name.
+
+    A key that a stored config lacks takes its default here, so a new key's default must change nothing.
+    """
 
     format_version: int = FORMAT_VERSION
     name: str = "run"
@@ -51,18 +54,26 @@ class Config:
     report: bool = True
     published: float | None = None
     published_deviation: float | None = None
+    folder: Path = dataclasses.field(default_factory=Path.cwd)  # no key: where relative paths start from
 
     def __post_init__(self) -> None:
-        self.folder = Path.cwd()  # what relative paths in the sections start from
         if not self.name.strip():
             raise CRWNError("name must not be empty")
-        check_int("seed", self.seed, 0)
+        check_int("seed", self.seed, 0, maximum=2**64 - 1)
         for name in ("tasks", "num_nodes", "threads", "devices"):
             if isinstance(getattr(self, name), int):
-                check_int(name, getattr(self, name))
+                check_int(name, getattr(self, name), maximum=2**31 - 1)
         check_choice("evaluate", self.evaluate, ("all", "seen", "current"))
         check_choice("split", self.split, ("test", "valid"))
         check_choice("parallel", self.parallel, ("auto", "task", "data"))
+
+    def flat(self) -> dict[str, Any]:
+        """Every value under its dotted key."""
+        inner = {f"{name}.{key}": value for name in SECTIONS for key, value in getattr(self, name).items()}
+        return {key: getattr(self, key) for key in KEYS if key not in SECTIONS} | inner
+
+
+KEYS = {key: parameter for key, parameter in parameters_of(Config).items() if key != "folder"}
 
 
 def shipped_names() -> list[str]:
@@ -71,7 +82,7 @@ def shipped_names() -> list[str]:
 
 def find_configs(name: str) -> list[Path]:
     """The file or shipped config of this name, or those of a folder."""
-    own = Path(name).expanduser()
+    own = user_path(name)
     for path in (own, SHIPPED / f"{name}.yaml", SHIPPED / name):
         if path.is_file():
             return [path]
@@ -98,17 +109,16 @@ def read_config(path: Path, overrides: Mapping[str, str] | None = None) -> Confi
     if key := next((key for key in _MISPLACED if key in values), ""):
         raise CRWNError(f"unknown key {key}. Did you mean '{_MISPLACED[key]}'?")
     folder = Path.cwd() if path.is_relative_to(SHIPPED) else path.absolute().parent
-    config = Config(**checked(values, parameters_of(Config), "", folder))
-    config.folder = folder
-    # So that a config can name a class in a file of the user's.
-    sys.path += [str(place) for place in {folder, Path.cwd()} if str(place) not in sys.path]
-    return config
+    return Config(**checked(values, KEYS, "", folder), folder=folder)
 
 
-def read_run_config(folder: Path) -> Config:
-    if not (folder / "config.yaml").is_file():
-        raise CRWNError(f"{folder} holds no run: it has no config.yaml")
-    return read_config(folder / "config.yaml")
+def write_config(config: Config, folder: Path) -> None:
+    def stored(value: Any) -> Any:
+        if isinstance(value, Location):
+            return os.path.relpath(value, folder.resolve()) if value.movable else str(value)
+        return {key: stored(item) for key, item in value.items()} if isinstance(value, dict) else value
+
+    write_atomically(folder / "config.yaml", dump_yaml({key: stored(getattr(config, key)) for key in KEYS}))
 
 
 def _override(values: dict[str, Any], key: str, text: Flag) -> None:
@@ -125,4 +135,4 @@ def _override(values: dict[str, Any], key: str, text: Flag) -> None:
         other = "steps" if last == "epochs" else "epochs"
         if not isinstance(values.get(other), Flag):
             values.pop(other, None)
-    values[last] = text
+    values[last] = parse_yaml(str(text), key) if len(parents) > 1 else text  # no parameter tells its type

@@ -1,51 +1,55 @@
-"""What a run shows in the terminal."""
+"""What commands show in the terminal. Names are never read as markup or as control sequences."""
 
 import contextlib
 import datetime
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
-from rich.table import Table
+from rich.table import Column, Table
+from rich.text import Text
 
-from crwn_avalanche.experiment.tables import amount, percent
-from crwn_avalanche.text import counted
+from crwn_avalanche.text import amount, counted, percent, printable
 
 
-def plain_console() -> Console:
-    """Names are printed as they are, never read as markup."""
-    return Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
+def say(*lines: object) -> None:
+    print(*map(printable, lines), sep="\n", flush=True)
+
+
+def print_table(header: Sequence[str], rows: Iterable[Sequence[str]], texts: int = 1, **style: Any) -> None:
+    """The first ``texts`` columns are set to the left, and the others to the right."""
+    columns = (Column(title, justify="left" if i < texts else "right") for i, title in enumerate(header))
+    table = Table(*columns, **style)
+    for row in rows:
+        table.add_row(*(Text(printable(cell)) for cell in row))
+    Console(width=10_000).print(table)  # nothing is cut short to fit the window
 
 
 @contextlib.contextmanager
 def progress_bar(name: str, tasks: int, done: int) -> Iterator[Callable[[int, float, float | None], None]]:
     """Yields what to call with the tasks done, the seconds left and the last task's accuracy."""
-    console = plain_console()
+    console = Console()
     columns = TextColumn("{task.description}", markup=False), BarColumn(), TimeElapsedColumn()
-    status = TextColumn("{task.fields[status]}", markup=False)
+    status = TextColumn("{task.fields[status]}")
     with Progress(
         *columns, status, console=console, disable=not console.is_terminal, refresh_per_second=2
     ) as bar:
-        row = bar.add_task(name, total=tasks, completed=done, status=f"task {done}/{tasks}")
+        row = bar.add_task(printable(name), total=tasks, completed=done, status=f"task {done}/{tasks}")
 
         def update(learned: int, seconds_left: float, accuracy: float | None) -> None:
             left = datetime.timedelta(seconds=round(seconds_left))
             text = f"task {learned}/{tasks}, {percent(accuracy)}% on it, {left} left"
             bar.update(row, completed=learned, status=text)
             if not console.is_terminal:
-                console.print(f"{name}: {text}")
+                say(f"{name}: {text}")
 
         yield update
 
 
 def print_results(results: dict[str, Any]) -> None:
-    table = Table(show_header=False)
-    table.add_column()
-    table.add_column(justify="right")
     data = results["data"]
-    for row in (
-        ("run", results["name"]),
+    rows = [
         ("data", f"{data['name']}, {counted(data['tasks'], 'task')}, {data['split']} split"),
         ("mean accuracy, %", percent(results["mean_accuracy"])),
         ("learning accuracy, %", percent(results["learning_accuracy"])),
@@ -55,6 +59,5 @@ def print_results(results: dict[str, Any]) -> None:
         ("bytes a task", amount(results["bytes_per_task"])),
         ("training, s", f"{results['train_seconds']:.1f}"),
         ("evaluation, s", f"{results['eval_seconds']:.1f}"),
-    ):
-        table.add_row(*row)
-    plain_console().print(table)
+    ]
+    print_table(["", ""], [("run", results["name"]), *rows], show_header=False)

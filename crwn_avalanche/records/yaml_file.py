@@ -57,26 +57,28 @@ def read_yaml(path: Path) -> dict[str, Any]:
     """The encoding follows the byte-order mark, and is UTF-8 without one."""
     with path.open("rb") as file:
         content = file.read(MAX_BYTES + 1)
+    if len(content) > MAX_BYTES:
+        raise CRWNError(f"{path} is larger than {MAX_BYTES // 1024} KiB")
+    document = parse_yaml(content, path)
+    if not isinstance(document, dict):
+        fault = "is empty" if document is None else "must hold lines of `key: value`, with the space"
+        raise CRWNError(f"{path} {fault}")
+    return document
+
+
+def parse_yaml(content: bytes | str, origin: Path | str) -> Any:
     try:
-        if len(content) > MAX_BYTES:
-            raise CRWNError(f"it is larger than {MAX_BYTES // 1024} KiB")
         loader = _Loader(content)
         node = loader.get_single_node()
         _check_size(node)
-        document = None if node is None else loader.construct_document(node)
+        return None if node is None else loader.construct_document(node)
     except yaml.MarkedYAMLError as error:
         where = f"line {error.problem_mark.line + 1}: " if error.problem_mark else ""
-        raise CRWNError(f"{path} is not valid YAML: {where}{error.problem}") from None
+        raise CRWNError(f"{origin} is not valid YAML: {where}{error.problem}") from None
     except yaml.YAMLError as error:
-        raise CRWNError(f"{path} is not UTF-8 text: {str(error).splitlines()[0]}") from None
+        raise CRWNError(f"{origin} is not UTF-8 text: {str(error).splitlines()[0]}") from None
     except ValueError as error:
-        raise CRWNError(f"{path}: {error}") from None
-    if not isinstance(document, dict):
-        raise CRWNError(
-            f"{path} "
-            + ("is empty" if document is None else "must hold lines of `key: value`, with the space")
-        )
-    return document
+        raise CRWNError(f"{origin}: {error}") from None
 
 
 def _check_size(root: Any) -> None:

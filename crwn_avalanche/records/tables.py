@@ -1,17 +1,27 @@
-"""A comparison's table."""
+"""A comparison's list of runs, and its table."""
 
 import dataclasses
+import re
 import statistics
 from pathlib import Path
 from typing import Any
 
 from crwn_avalanche.errors import CRWNError
-from crwn_avalanche.experiment.results import read_results, write_csv
-from crwn_avalanche.storage.files import read_json, write_atomically
-from crwn_avalanche.text import counted, latex_safe, markdown_safe, spreadsheet_safe
+from crwn_avalanche.records.outputs import write_outputs
+from crwn_avalanche.records.results import read_results
+from crwn_avalanche.storage.files import read_json, unless_damaged, write_json
+from crwn_avalanche.text import (
+    MISSING,
+    amount,
+    counted,
+    csv_bytes,
+    latex_safe,
+    markdown_safe,
+    percent,
+)
 
 FORMAT_VERSION = 1
-MISSING = "–"
+TABLES = ("table.csv", "table.md", "table.tex")
 _COSTS = ("parameters_per_task", "bytes_per_task", "shared_bytes")
 
 
@@ -21,10 +31,11 @@ class Row:
 
     name: str
     runs: list[dict[str, Any]] = dataclasses.field(default_factory=list)
+    folders: list[Path] = dataclasses.field(default_factory=list)
     errors: list[str] = dataclasses.field(default_factory=list)
 
-    def _values(self, key: str) -> list[float]:
-        values = [run[key] for run in self.runs]
+    def _values(self, key: str) -> list[Any]:
+        values = [run.get(key) for run in self.runs]
         return [] if None in values else values
 
     def mean(self, key: str) -> float | None:
@@ -45,7 +56,17 @@ class Row:
 
 
 def read_comparison(folder: Path) -> list[dict[str, Any]]:
-    return read_json(folder / "comparison.json", FORMAT_VERSION)["runs"]
+    with unless_damaged(path := folder / "comparison.json"):
+        entries = list(read_json(path, FORMAT_VERSION)["runs"])
+        for entry in entries:
+            is_below = re.fullmatch(rf"[\w-][\w.-]*/seed-{entry['seed']:d}", entry["folder"])
+            if not (is_below and isinstance(entry["name"], str) and isinstance(entry["error"], str | None)):
+                raise ValueError(f"{entry} is no run in a folder NAME/seed-N")
+    return entries
+
+
+def write_comparison(folder: Path, entries: list[dict[str, Any]]) -> None:
+    write_json(folder / "comparison.json", {"format_version": FORMAT_VERSION, "runs": entries})
 
 
 def summarize(folder: Path) -> list[Row]:
@@ -59,6 +80,7 @@ def summarize(folder: Path) -> list[Row]:
             error = str(damage) if (folder / entry["folder"] / "results.json").exists() else error
         if results.get("complete"):
             row.runs.append(results)
+            row.folders.append(folder / entry["folder"])
         else:
             row.errors.append(f"seed {entry['seed']}: {error or 'not finished'}")
     return list(rows.values())
@@ -85,26 +107,17 @@ def _mixed(rows: list[Row]) -> bool:
     return len(set(data_labels(rows)) - {""}) > 1 or any(" / " in row.data for row in rows)
 
 
+def data_note(rows: list[Row]) -> str:
+    if _mixed(rows):
+        return "These runs used different data, so only rows with the same data can be compared."
+    return next((f"Data: {row.data}." for row in rows if row.data), "")
+
+
 def table_notes(rows: list[Row]) -> list[str]:
-    data = (
-        "These runs used different data, so only rows with the same data can be compared."
-        if _mixed(rows)
-        else ""
-    )
-    data = data or next((f"Data: {row.data}." for row in rows if row.data), "")
     return [
-        note for note in (data, *(f"{r.name} failed, {error}" for r in rows for error in r.errors)) if note
+        *filter(None, [data_note(rows)]),
+        *(f"{r.name} failed, {error}" for r in rows for error in r.errors),
     ]
-
-
-def percent(value: float | None, deviation: float | None = None) -> str:
-    if value is None:
-        return MISSING
-    return f"{100 * value:.2f}" + ("" if deviation is None else f" ± {100 * deviation:.2f}")
-
-
-def amount(value: float | None) -> str:
-    return MISSING if value is None else f"{value:,.0f}"
 
 
 def table_cells(rows: list[Row]) -> tuple[list[str], list[list[str]]]:
@@ -138,25 +151,20 @@ def write_tables(folder: Path, rows: list[Row]) -> None:
 
     lines = [f"| {' | '.join(map(markdown_safe, cells))} |" for cells in (header, *body)]
     lines.insert(1, "|" + " --- |" * texts + " ---: |" * numbers)
-    write_atomically(folder / "table.md", "\n\n".join(["\n".join(lines), *map(markdown_safe, notes)]) + "\n")
+    markdown = "\n\n".join(["\n".join(lines), *map(markdown_safe, notes)]) + "\n"
 
     first, *rest = (" & ".join(map(latex_safe, cells)) + r" \\" for cells in (header, *body))
     rest_notes = [rf"\multicolumn{{{len(header)}}}{{l}}{{{latex_safe(note)}}} \\" for note in notes]
     start = rf"\begin{{tabular}}{{{'l' * texts}{'r' * numbers}}}"
-    lines = [start, r"\hline", first, r"\hline", *rest, r"\hline", *rest_notes, r"\end{tabular}"]
-    write_atomically(folder / "table.tex", "\n".join(lines) + "\n")
+    latex = [start, r"\hline", first, r"\hline", *rest, r"\hline", *rest_notes, r"\end{tabular}"]
 
     keys = ["learning_accuracy", "forgetting", *_COSTS, "train_seconds"]
     cells: list[list[Any]] = [
         ["run", "data", "seeds", "mean_accuracy", "deviation", "published", *keys, "failed"]
     ]
     for row, data in zip(rows, data_labels(rows), strict=True):
-        published = row.mean("published")
-        accuracy = [
-            row.mean("mean_accuracy"),
-            row.deviation("mean_accuracy"),
-            published and round(published / 100, 6),
-        ]
-        named = [spreadsheet_safe(row.name), spreadsheet_safe(data), len(row.runs)]
-        cells.append([*named, *accuracy, *map(row.mean, keys), "; ".join(row.errors)])
-    write_csv(folder / "table.csv", cells)
+        published = (figure := row.mean("published")) and round(figure / 100, 6)
+        accuracy = [row.mean("mean_accuracy"), row.deviation("mean_accuracy"), published]
+        cells.append([row.name, data, len(row.runs), *accuracy, *map(row.mean, keys), "; ".join(row.errors)])
+    contents = csv_bytes(cells), markdown.encode(), "\n".join([*latex, ""]).encode()
+    write_outputs(folder, dict(zip(TABLES, contents, strict=True)))

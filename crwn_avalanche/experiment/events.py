@@ -1,6 +1,6 @@
 """A run's TensorBoard events."""
 
-import dataclasses
+import os
 import time
 from pathlib import Path
 from typing import Any
@@ -8,14 +8,14 @@ from typing import Any
 from torch.utils.tensorboard import SummaryWriter
 from torch.utils.tensorboard.summary import hparams
 
-from crwn_avalanche.experiment.config import SECTIONS, Config
+from crwn_avalanche.records.config import Config
+from crwn_avalanche.records.folder import EVENTS_SUFFIX, own_events
 from crwn_avalanche.report.figures import accuracy_matrix_figure
 from crwn_avalanche.report.style import to_pixels
+from crwn_avalanche.text import printable
 
-_EVENTS = "events.out.tfevents.*"
 
-
-class Board:
+class EventLog:
     """A logger for Avalanche's ``EvaluationPlugin`` that can go back to a checkpoint.
 
     Args:
@@ -24,16 +24,15 @@ class Board:
 
     def __init__(self, folder: Path, sizes: dict[str, int]) -> None:
         self.folder = folder
-        for path in folder.glob(_EVENTS):
+        for path in own_events(folder):
             if path.name not in sizes:
                 path.unlink()
             elif path.stat().st_size > sizes[path.name]:
-                with path.open("r+b") as events:
-                    events.truncate(sizes[path.name])
+                os.truncate(path, sizes[path.name])
         # TensorBoard reads the files in the order of their names, which begin with the second.
         if any(name.split(".")[3] == str(int(time.time())) for name in sizes):
             time.sleep(1)
-        self.writer = SummaryWriter(str(folder))
+        self.writer = SummaryWriter(str(folder / "tensorboard"), filename_suffix=EVENTS_SUFFIX)
 
     def log_metrics(self, values: list[Any]) -> None:
         for value in values:
@@ -41,19 +40,15 @@ class Board:
 
     def sizes(self) -> dict[str, int]:
         self.writer.flush()
-        return {path.name: path.stat().st_size for path in sorted(self.folder.glob(_EVENTS))}
+        return {path.name: path.stat().st_size for path in own_events(self.folder)}
 
     def log_summary(self, config: Config, results: dict[str, Any]) -> None:
         matrix = results["accuracy_matrix"]
         picture = to_pixels(accuracy_matrix_figure(matrix, results["task_names"]))
         self.writer.add_image("accuracy/matrix", picture, len(matrix))
-        settings = dataclasses.asdict(config)
-        for section in SECTIONS:
-            settings.update({f"{section}.{key}": value for key, value in settings.pop(section).items()})
-        plain = {k: v if isinstance(v, bool | int | float) else str(v) for k, v in settings.items()}
+        plain = {
+            k: v if isinstance(v, bool | int | float) else printable(v) for k, v in config.flat().items()
+        }
         # `add_hparams` would open a second run, and log these curves' last points again.
         for summary in hparams(plain, {"accuracy/mean": 0, "forgetting": 0}):
             self.writer._get_file_writer().add_summary(summary)
-
-    def close(self) -> None:
-        self.writer.close()

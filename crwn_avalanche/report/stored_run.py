@@ -8,15 +8,13 @@ import numpy as np
 
 from crwn_avalanche.data.tasks import TaskStream
 from crwn_avalanche.errors import CRWNError, NotApplicable
-from crwn_avalanche.experiment.config import read_run_config
-from crwn_avalanche.experiment.results import read_results
 from crwn_avalanche.models.base import ContinualModel
+from crwn_avalanche.records.config import read_config
+from crwn_avalanche.records.results import read_results
 from crwn_avalanche.storage.model import load
 
-_NEEDED = ("name", "complete", "strategy", "model", "seed", "accuracy_matrix", "task_names", "data")
 
-
-class Run:
+class StoredRun:
     """The model and the data are read when they are first needed, and raise ``NotApplicable`` if gone."""
 
     def __init__(
@@ -24,14 +22,7 @@ class Run:
     ) -> None:
         self.folder = folder
         self.results = read_results(folder)
-        try:
-            needed = {key: self.results[key] for key in _NEEDED}
-            self.accuracy = np.array(needed["accuracy_matrix"], dtype=float)
-            self.accuracy = self.accuracy.reshape(len(self.accuracy), len(needed["task_names"]))
-        except (KeyError, ValueError, TypeError) as error:
-            raise CRWNError(
-                f"{folder / 'results.json'} is damaged ({type(error).__name__}: {error})"
-            ) from None
+        self.accuracy = np.array(self.results["accuracy_matrix"], dtype=float)
         self._read: dict[str, Any] = {"model": model, "data": data}
 
     def model(self) -> ContinualModel:
@@ -51,16 +42,15 @@ class Run:
         return self._read[what]
 
     def _build_data(self) -> TaskStream:
-        config = read_run_config(self.folder)
+        config = read_config(self.folder / "config.yaml")
         if "." in str(name := config.data.get("name")):  # the folder may be a stranger's
             raise CRWNError(f"it comes from {name}, and a report runs no code that a config names")
-        from crwn_avalanche.experiment.build import (
-            build_benchmark,
-        )  # brings in Avalanche, which takes seconds
+        from crwn_avalanche.records import sections  # brings in Avalanche, which takes seconds
 
+        config.data = sections.complete_section(config, "data", "RotationMNIST", config)
         with warnings.catch_warnings():
             warnings.simplefilter("ignore", UserWarning)  # the run itself has said which files it left out
-            data = build_benchmark(config, download=False).data
+            data = sections.build_benchmark(config, download=False).data
         learned = self.results["task_names"][: len(self.accuracy)]
         if not data.begins_with(learned, self.results["data"]["fingerprint"]):
             raise CRWNError("it has changed since the run")

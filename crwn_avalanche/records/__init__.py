@@ -1,0 +1,1 @@
+"""What a run stores and how it is read back: config, results, tables and the folder that holds them."""

@@ -1,0 +1,140 @@
+"""What the sections of a config name, and the arguments that they give it."""
+
+import dataclasses
+import importlib.machinery
+import importlib.util
+import inspect
+import sys
+from pathlib import Path
+from typing import Any
+
+from crwn_avalanche.benchmarks.stream import Benchmark
+from crwn_avalanche.data.download import cache_folder
+from crwn_avalanche.errors import CRWNError, suggest
+from crwn_avalanche.models.base import ContinualModel
+from crwn_avalanche.recipes import Recipe
+from crwn_avalanche.records.arguments import checked, parameters_of
+from crwn_avalanche.records.config import Config
+from crwn_avalanche.registry import registered, with_former_values
+from crwn_avalanche.strategies.base import ContinualStrategy
+
+# isort: split
+import avalanche.training.supervised
+from avalanche.training.templates import SupervisedTemplate
+
+_BASES = {"strategy": SupervisedTemplate, "model": ContinualModel}
+# Arguments that come from elsewhere in the config, so that a section cannot contradict them.
+_SUPPLIED = {
+    "strategy": set(parameters_of(ContinualStrategy)) - {"router", "eval_mb_size"},
+    "model": {"input_shape", "num_classes", "seed"},
+    "data": {"dataset_root", "seed", "download"},
+}
+_PLAIN = bool | int | float | str | None
+
+
+def choices(section: str) -> dict[str, Any]:
+    """The registry's names, and for a strategy Avalanche's too."""
+    theirs = {
+        name: value for name, value in vars(avalanche.training.supervised).items() if _fits(section, value)
+    }
+    return theirs | registered(section) if section != "data" else registered("benchmark")
+
+
+def complete(config: Config, stored: Config | None = None) -> Config:
+    """The config with its sections checked and every default written out, so that no later default matters.
+
+    Args:
+        stored: The config of the run to continue. What that lacks has, by default, its former value.
+    """
+    strategy = complete_section(config, "strategy", "CRWN", stored)
+    default_model: Any = getattr(named("strategy", strategy)[0], "default_model", None)
+    shared = default_model is None or strategy.get("joint")
+    model = complete_section(config, "model", "MLP" if shared else default_model.__name__, stored)
+    data = complete_section(config, "data", "RotationMNIST", stored)
+    if model.get("backbone") and "max_size" in data and "max_size" not in config.data:
+        data["max_size"] = 224  # what pretrained backbones were made for
+    recipe = checked(config.recipe, parameters_of(Recipe), "recipe.", config.folder)
+    if stored:
+        recipe = former_values(Recipe, stored.recipe) | recipe
+    return dataclasses.replace(config, strategy=strategy, model=model, data=data, recipe=recipe)
+
+
+def complete_section(config: Config, section: str, default: str, stored: Config | None) -> dict[str, Any]:
+    given = dict(getattr(config, section))
+    name = str(given.pop("name", default))
+    target = _find(section, name, config.folder)
+    parameters = parameters_of(target)
+    if section == "strategy":
+        inherited = ["eval_mb_size", "router"] if issubclass(target, ContinualStrategy) else ["eval_mb_size"]
+        parameters |= {key: parameters_of(ContinualStrategy)[key] for key in inherited}
+    parameters = {key: p for key, p in parameters.items() if key not in _SUPPLIED[section]}
+    values = {key: p.default for key, p in parameters.items() if isinstance(p.default, _PLAIN)}
+    if stored and getattr(stored, section).get("name") == name:
+        values |= {k: v for k, v in former_values(target, getattr(stored, section)).items() if k in values}
+    values |= checked(given, parameters, f"{section}.", config.folder, name)
+    for key, parameter in parameters.items():
+        if key not in values and parameter.default is inspect.Parameter.empty:
+            raise CRWNError(f"{section}.{key} is missing, and has no default")
+    return {"name": name, **values}
+
+
+def former_values(target: Any, stored: dict[str, Any]) -> dict[str, Any]:
+    """For each argument that a stored section lacks, the value that gives the behaviour it had then."""
+    former = with_former_values(target, {}, parameters_of(target))
+    return {key: value for key, value in former.items() if key not in stored and isinstance(value, _PLAIN)}
+
+
+def named(section: str, values: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+    """The class or function of a complete section, and its arguments."""
+    return _find(section, values["name"], Path.cwd()), {k: v for k, v in values.items() if k != "name"}
+
+
+def build_benchmark(config: Config, *, download: bool = True) -> Benchmark:
+    build, arguments = named("data", config.data)
+    supplied = {"dataset_root": config.data_root, "seed": config.seed}
+    supplied["download"] = download and config.data_root is None
+    if not download and config.data_root is None and not config.data.get("sample"):
+        supplied["dataset_root"] = cache_folder()
+    benchmark = build(**arguments, **{k: v for k, v in supplied.items() if k in parameters_of(build)})
+    if not isinstance(benchmark, Benchmark):
+        raise CRWNError(
+            f"data.name must give one of this package's benchmarks, not a {type(benchmark).__name__}"
+        )
+    if config.split == "valid" and benchmark.data.valid is None:
+        raise CRWNError(
+            "split is valid, but no data is held out: set data.validation_size, to 0.1 for example"
+        )
+    if config.tasks and config.tasks > benchmark.n_experiences:
+        more = " Set data.n_experiences for more." if "n_experiences" in arguments else ""
+        raise CRWNError(f"tasks is {config.tasks}, but the data has {benchmark.n_experiences}.{more}")
+    return Benchmark(benchmark.data.first(config.tasks)) if config.tasks else benchmark
+
+
+def _fits(section: str, value: Any) -> bool:
+    base = _BASES.get(section)
+    return (
+        inspect.isclass(value) and issubclass(value, base) and value is not base if base else callable(value)
+    )
+
+
+def _find(section: str, name: str, folder: Path) -> Any:
+    """One of the ``choices``, or ``module.Name``, whose module may lie in ``folder`` or the working folder."""
+    module, _, attribute = name.rpartition(".")
+    if not module:
+        if name in choices(section):
+            return choices(section)[name]
+        advice = " A folder of images is given as data: {name: FolderTasks, path: ...}." * (section == "data")
+        raise CRWNError(f"{section}.name cannot be {name!r}. {suggest(name, choices(section))}{advice}")
+    try:
+        top = module.split(".")[0]
+        for place in (str(folder), str(Path.cwd())):
+            is_known = top in sys.modules or importlib.util.find_spec(top)
+            if not is_known and importlib.machinery.PathFinder.find_spec(top, [place]):
+                sys.path.append(place)
+        found = getattr(importlib.import_module(module), attribute)
+    except (ImportError, AttributeError, TypeError) as error:
+        raise CRWNError(f"{section}.name is {name!r}, which cannot be imported: {error}") from None
+    if not _fits(section, found):
+        wanted = _BASES[section].__name__ if section in _BASES else "function"
+        raise CRWNError(f"{section}.name is {name!r}, which is not a {wanted}")
+    return found
