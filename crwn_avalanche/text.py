@@ -3,7 +3,7 @@
 import csv
 import io
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 MISSING = "–"
@@ -35,12 +35,12 @@ def spreadsheet_safe(text: str) -> str:
     return f"'{text}" if formula else text
 
 
-def csv_bytes(rows: Iterable[Iterable[Any]]) -> bytes:
-    """With a byte-order mark, without which spreadsheets misread anything but ASCII."""
+def csv_bytes(rows: Iterable[Iterable[Any]], number: Callable[[Any], str] = str) -> bytes:
+    """With a byte-order mark, without which spreadsheets misread anything but ASCII. None is an empty cell."""
     text = io.StringIO()
-    csv.writer(text).writerows(
-        [spreadsheet_safe(c) if isinstance(c, str) else c for c in row] for row in rows
-    )
+    for row in rows:
+        cells = ("" if cell is None else cell for cell in row)
+        csv.writer(text).writerow(spreadsheet_safe(c) if isinstance(c, str) else number(c) for c in cells)
     return text.getvalue().encode("utf-8-sig", "backslashreplace")
 
 

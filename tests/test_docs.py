@@ -38,6 +38,7 @@ def workplace(tiny_root, tmp_path, monkeypatch):
         monkeypatch.setattr(model, "default_recipe", model.default_recipe.replace(steps=2))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "page", [page for page in PAGES if blocks(page, "python")], ids=lambda page: page.name
 )
@@ -48,6 +49,7 @@ def test_python_examples(page, monkeypatch):
         exec(compile(code, str(page), "exec"), vars(module))
 
 
+@pytest.mark.slow
 def test_a_new_method_joins_a_comparison(capsys):
     page = ROOT / "docs" / "new-method.md"
     Path("low_rank.py").write_text(blocks(page, "python")[0])

@@ -82,8 +82,7 @@ class Gallery:
     ) -> Card:
         """Add ``name.png``, ``.pdf`` and ``.csv``. The first row of ``numbers`` is the header."""
         png = style.render(figure, "png")
-        contents = {"png": png, "pdf": style.render(figure, "pdf")}
-        contents["csv"] = csv_bytes(map(_cell, row) for row in numbers)
+        contents = {"png": png, "pdf": style.render(figure, "pdf"), "csv": csv_bytes(numbers, _number)}
         if newick is not None:
             contents["nwk"] = f"{newick}\n".encode(errors="backslashreplace")
         self.files |= {f"{self.subfolder}/{name}.{ending}": content for ending, content in contents.items()}
@@ -95,7 +94,5 @@ class Gallery:
         return Card(title, guide, finding, base64.b64encode(png).decode(), size, files)
 
 
-def _cell(value: Any) -> Any:
-    if value is None or isinstance(value, str | int):
-        return value
-    return float(f"{value:.6g}") if math.isfinite(value) else None
+def _number(value: float) -> str:
+    return str(value) if isinstance(value, int) else f"{value:.6g}" if math.isfinite(value) else ""

@@ -30,14 +30,9 @@ _LONGEST_NAME = 24
 _WIDER_FONTS = ("Noto Sans CJK JP", "PingFang SC", "Hiragino Sans", "Microsoft YaHei", "Arial Unicode MS")
 
 
-def new_figure(height: float) -> Figure:
+def new_axes(height: float, title: str, x: str = "", y: str = "") -> tuple[Figure, Axes]:
     figure = Figure(figsize=(WIDTH, height), dpi=100, layout="constrained", facecolor="white")
     FigureCanvasAgg(figure)
-    return figure
-
-
-def new_axes(height: float, title: str, x: str = "", y: str = "") -> tuple[Figure, Axes]:
-    figure = new_figure(height)
     axes = figure.add_subplot()
     figure.suptitle(shorten(title, 48), x=0.015, ha="left", size=11, weight="bold", color=INK, **literal())
     axes.set_xlabel(x, color=INK)

@@ -56,6 +56,7 @@ def test_evaluation_is_selectable_and_changes_nothing(crwn, tmp_path):
         assert same_state(load(mode), load("all"))
 
 
+@pytest.mark.slow
 def test_no_config_is_the_sample_with_a_report(crwn, tmp_path):
     status, printed = crwn("run", data_root=None, report=None, tasks=2)
     assert status == 0 and "sample of MNIST" in printed
@@ -115,6 +116,7 @@ def test_the_users_files_under_a_runs_names_are_never_removed(crwn, tmp_path, na
     assert path.read_text() == "format_version: 1"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("config", ["paper/batch-ensemble", "replay", "ewc"])
 def test_raising_tasks_extends_a_run(crwn, tmp_path, config):
     flags = {"strategy.mem_size": 20} if config == "replay" else {}
@@ -135,6 +137,7 @@ class Broken(Naive):
 """
 
 
+@pytest.mark.slow
 def test_compare(crwn, tmp_path):
     name = "=a_b%|<i>[/x]"
     (tmp_path / "own_strategy.py").write_text(OWN_STRATEGY)

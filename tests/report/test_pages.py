@@ -78,6 +78,7 @@ def undrawn(monkeypatch):
     monkeypatch.setattr(style, "label_points", lambda *arguments: None)
 
 
+@pytest.mark.slow
 def test_a_run_gives_one_page_that_stands_alone_and_keeps_names_as_text(tmp_path, capsys):
     folder = run(tmp_path, name=TITLE)
     assert main(["report", str(folder)]) == 0
@@ -153,6 +154,7 @@ def test_what_does_not_apply_is_left_out_with_its_reason(values, shape, missing,
     assert page.figures == FIGURES - missing and reason in page.text
 
 
+@pytest.mark.slow
 def test_a_comparison_shows_every_method_and_every_failure(tmp_path, undrawn):
     configs = [
         write_config(tmp_path, "supsup", name="a/../b", strategy="SupSup", model={"width": 8}),
