@@ -6,7 +6,7 @@ from collections import defaultdict
 
 import torch
 
-from crwn_avalanche.data.idx import FILES
+from crwn_avalanche.data.sources.idx import FILES
 
 
 def idx_bytes(tensor):

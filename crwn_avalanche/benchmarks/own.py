@@ -1,31 +1,24 @@
 """Benchmarks from users' own data."""
 
-from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from crwn_avalanche.benchmarks.stream import Benchmark
-from crwn_avalanche.data.own import Options, dataset_stream, folder_stream, npz_stream, transform_stream
+from crwn_avalanche.data.assembly import build_stream
+from crwn_avalanche.data.images import existing, plain_name
+from crwn_avalanche.data.options import Options, takes_options
+from crwn_avalanche.data.scenarios.transformed import named_transforms, transformed
+from crwn_avalanche.data.sources import read_source
+from crwn_avalanche.data.sources.arrays import read_datasets
+from crwn_avalanche.data.sources.folders import read_folder
+from crwn_avalanche.data.sources.npz import read_npz
 from crwn_avalanche.registry import register
 
 
 @register("benchmark")
-def FolderTasks(
-    path: Path | str,
-    *,
-    task_order: Sequence[str | int] | None = None,
-    size: int | Sequence[int] | None = None,
-    max_size: int = 64,
-    channels: int | None = None,
-    mean: float | Sequence[float] | None = None,
-    std: float | Sequence[float] | None = None,
-    class_names: Sequence[str | int] | None = None,
-    test_size: float = 0.2,
-    validation_size: float = 0.0,
-    return_task_id: bool = True,
-    memory_mb: float = 1024,
-    seed: int = 0,
-) -> Benchmark:
+@takes_options("test", "channels_last", "max_value")
+def FolderTasks(path: Path | str, *, options: Options) -> Benchmark:
     """Tasks from ``path/task/class/image``, with or without ``train`` and ``test`` folders.
 
     Args:
@@ -42,28 +35,12 @@ def FolderTasks(
         memory_mb: How much decoded data is kept. The rest is read again for every batch.
         seed: Decides the validation split and the draws of random transforms.
     """
-    return Benchmark(folder_stream(path, Options.among(locals())))
+    return Benchmark(build_stream(_name_of(path), read_folder(existing(path), options), options))
 
 
 @register("benchmark")
-def NpzTasks(
-    path: Path | str,
-    *,
-    task_order: Sequence[str | int] | None = None,
-    channels_last: bool | None = None,
-    max_value: float | None = None,
-    size: int | Sequence[int] | None = None,
-    max_size: int = 64,
-    channels: int | None = None,
-    mean: float | Sequence[float] | None = None,
-    std: float | Sequence[float] | None = None,
-    class_names: Sequence[str | int] | None = None,
-    test_size: float = 0.2,
-    validation_size: float = 0.0,
-    return_task_id: bool = True,
-    memory_mb: float = 1024,
-    seed: int = 0,
-) -> Benchmark:
+@takes_options("test")
+def NpzTasks(path: Path | str, *, options: Options) -> Benchmark:
     """Tasks from a folder with an ``.npz`` file for each, or from one file with an array of tasks.
 
     The arrays are ``x``, ``y`` and optionally ``task``, or the same with ``_train`` and ``_test``. Arguments
@@ -73,36 +50,22 @@ def NpzTasks(
         channels_last: Where the channels are. Needed only where the shape leaves it open.
         max_value: The value of white. Needed only where the type and the range leave it open.
     """
-    return Benchmark(npz_stream(path, Options.among(locals())))
+    return Benchmark(build_stream(_name_of(path), read_npz(existing(path), options), options))
 
 
-def DatasetTasks(train: Any, test: Any = None, **options: Any) -> Benchmark:
+@takes_options()
+def DatasetTasks(train: Any, test: Any = None, *, options: Options) -> Benchmark:
     """Tasks from torch datasets or ``(inputs, labels)`` tuples: a list of them, or a dict by task name.
 
-    ``options`` are those of ``NpzTasks``.
+    The other arguments are those of ``NpzTasks``.
     """
-    return Benchmark(dataset_stream(train, test, Options.of(options)))
+    return Benchmark(build_stream("DatasetTasks", read_datasets(train, test, options), options))
 
 
 @register("benchmark")
+@takes_options("task_order")
 def TransformTasks(
-    base: Path | Any,
-    transforms: dict[str | int, Any] | list[Any],
-    *,
-    test: Any = None,
-    channels_last: bool | None = None,
-    max_value: float | None = None,
-    size: int | Sequence[int] | None = None,
-    max_size: int = 64,
-    channels: int | None = None,
-    mean: float | Sequence[float] | None = None,
-    std: float | Sequence[float] | None = None,
-    class_names: Sequence[str | int] | None = None,
-    test_size: float = 0.2,
-    validation_size: float = 0.0,
-    return_task_id: bool = True,
-    memory_mb: float = 1024,
-    seed: int = 0,
+    base: Path | Any, transforms: dict[str | int, Any] | list[Any], *, options: Options
 ) -> Benchmark:
     """One dataset under several transforms, a task each. Other arguments are those of ``NpzTasks``.
 
@@ -114,4 +77,10 @@ def TransformTasks(
             image as ``(channels, height, width)`` in [0, 1].
         test: The test examples, if ``base`` is a dataset or a tuple.
     """
-    return Benchmark(transform_stream(base, test, transforms, Options.among(locals())))
+    cut = partial(transformed, transforms=named_transforms(transforms))
+    name = f"{_name_of(base)} (transformed)" if isinstance(base, Path | str) else "TransformTasks"
+    return Benchmark(build_stream(name, read_source(base, options), options, cut))
+
+
+def _name_of(path: Path | str) -> str:
+    return plain_name(existing(path).resolve().name)

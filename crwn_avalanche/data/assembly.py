@@ -1,79 +1,106 @@
-"""From users' tasks to a ``TaskStream``: splits, one class vocabulary, one input shape, a memory budget."""
+"""From a source's tasks to a ``TaskStream``: splits, class numbers, one input shape, a memory budget."""
 
+import copy
+import functools
 import hashlib
 import json
 import math
 import warnings
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Sequence
 
 import numpy as np
 import torch
-from torch import Tensor
 
 from crwn_avalanche.data.images import natural_key
 from crwn_avalanche.data.options import Options, several
 from crwn_avalanche.data.preprocessing import DEVIATION, MEAN, Preprocessing
-from crwn_avalanche.data.sources import KeptTask, Part, StreamedTask, Tasks, typical_shape
+from crwn_avalanche.data.scenarios import Base, Scenario
+from crwn_avalanche.data.serving import KeptTask, StreamedTask
+from crwn_avalanche.data.sources import Part, Parts, Tasks, typical_shape
 from crwn_avalanche.data.tasks import TaskData, TaskStream, stratified_split
-from crwn_avalanche.data.transformed import Steps, Transformed
 from crwn_avalanche.errors import CRWNError
-from crwn_avalanche.seeding import derive_seed, generator
+from crwn_avalanche.seeding import generator
 
 
-def build_stream(
-    name: str, tasks: Tasks, options: Options, transforms: Mapping[str, Steps] | None = None
-) -> TaskStream:
-    """With ``transforms``, ``tasks`` holds the one base task from which each of them makes its own."""
+def build_stream(name: str, tasks: Tasks, options: Options, cut: Scenario | None = None) -> TaskStream:
+    """The source's own tasks, or those that a scenario cuts from its only one."""
     if not tasks:
         raise CRWNError("the data has no tasks")
     tasks = {task: _complete(task, parts, options) for task, parts in tasks.items()}
-    if len({"valid" in parts for parts in tasks.values()}) > 1:
-        lacking = [task for task, parts in tasks.items() if "valid" not in parts]
+    if 0 < len(lacking := [task for task, parts in tasks.items() if "valid" not in parts]) < len(tasks):
         raise CRWNError(f"only some tasks have validation data: {lacking} do not. Set validation_size.")
-    class_names = _class_names(tasks, options)
-    preprocessing = _preprocessing(tasks, options)
-    if transforms is not None:
-        tasks = _transform(tasks, transforms, options.seed, preprocessing.shape)
+    return assemble(name, tasks, options, cut)
 
-    budget = options.memory_mb * 2**20
-    splits: dict[str, list[TaskData]] = {}
-    for split in ("test", "valid", "train"):  # tests are read after every task, so they get memory first
-        for parts in tasks.values():
-            if (part := parts.get(split)) is None:
-                continue
-            targets = _targets(part, class_names, options)
-            data: TaskData = StreamedTask(part, targets, preprocessing)
-            if 4 * len(targets) * math.prod(preprocessing.shape) <= budget:
-                data = KeptTask(part, targets, preprocessing)
-                budget -= data.values.tensor.nbytes
-            splits.setdefault(split, []).append(data)
+
+def assemble(
+    name: str, tasks: Tasks, options: Options, cut: Scenario | None, fingerprint: str = ""
+) -> TaskStream:
+    """``build_stream`` for tasks that have all their splits, and perhaps a ``fingerprint`` of their own."""
+    class_names, preprocessing = _class_names(tasks, options), _preprocessing(tasks, options)
+    named = [
+        (task, {split: _numbered(part, class_names, options) for split, part in parts.items()})
+        for task, parts in tasks.items()
+    ]
+    if cut is not None:
+        if len(tasks) > 1:
+            raise CRWNError(f"the base of the new tasks must be one task, but it has the tasks {list(tasks)}")
+        named = list(cut(Base(named[0][1], class_names, preprocessing.shape, options.seed)))
+    names = [task for task, _ in named]
+    splits = _serve([parts for _, parts in named], preprocessing, options.memory_mb * 2**20)
+    settings = [class_names, preprocessing.to_json(), options.return_task_id]
+    contents = [] if fingerprint else [_contents(parts, preprocessing.shape) for _, parts in named]
+    fingerprints = functools.partial(_fingerprints, settings, contents)
     return TaskStream(
         name=name,
         train=splits["train"],
         test=splits["test"],
         valid=splits.get("valid"),
         input_shape=preprocessing.shape,
-        task_names=list(tasks),
+        task_names=names,
         class_names=class_names,
-        fingerprints=list(
-            _fingerprints(tasks, splits, [class_names, preprocessing.to_json(), options.return_task_id])
-        ),
+        fingerprints=[fingerprint] * len(names) if fingerprint else fingerprints(names),
         preprocessing=preprocessing.to_json(),
-        task_labels=None if options.return_task_id else [0] * len(tasks),
+        task_labels=None if options.return_task_id else [0] * len(names),
+        renamed=None if cut or len(names) > 1 else fingerprints,
     )
 
 
-def _fingerprints(tasks: Tasks, splits: Mapping[str, Sequence[TaskData]], settings: object) -> Iterator[str]:
+def _serve(tasks: Sequence[Parts], preprocessing: Preprocessing, budget: float) -> dict[str, list[TaskData]]:
+    splits: dict[str, list[TaskData]] = {}
+    shared: dict[tuple, StreamedTask] = {}  # parts that differ only in their view are kept once
+    for split in ("test", "valid", "train"):  # tests are read after every task, so they get memory first
+        for part in (parts[split] for parts in tasks if split in parts):
+            if (key := (id(part.source), id(part.rows), id(part.labels))) not in shared:
+                if 4 * len(part.rows) * math.prod(preprocessing.shape) <= budget:
+                    shared[key] = kept = KeptTask(part, preprocessing)
+                    budget -= kept.kept.tensor.nbytes
+                else:
+                    shared[key] = StreamedTask(part, preprocessing)
+            task = copy.copy(shared[key])
+            task.view = part.view
+            splits.setdefault(split, []).append(task)
+    return splits
+
+
+def _contents(parts: Parts, shape: tuple[int, ...]) -> list[tuple[str, str, bytes]]:
+    """For each split: its name, a digest of its source and its view, and its rows and classes."""
+    return [
+        (split, p.source.digest + (p.probe(shape) if p.view else ""), p.rows.tobytes() + p.labels.tobytes())
+        for split, p in sorted(parts.items())
+    ]
+
+
+def _fingerprints(settings: object, contents: Sequence[list], names: Sequence[str]) -> list[str]:
     """A task's digest does not depend on later ones, so that a run can be extended by a new task."""
-    digest = hashlib.sha256(json.dumps(settings).encode())
-    for position, (task, parts) in enumerate(tasks.items()):
-        for split, part in sorted(parts.items()):
-            digest.update(json.dumps([task, split, part.source.digest]).encode())
-            digest.update(part.rows.tobytes() + splits[split][position].targets.numpy().tobytes())
-        yield digest.hexdigest()[:16]
+    digest, fingerprints = hashlib.sha256(json.dumps(settings).encode()), []
+    for task, splits in zip(names, contents, strict=True):
+        for split, source, examples in splits:
+            digest.update(json.dumps([task, split, source]).encode() + examples)
+        fingerprints.append(digest.hexdigest()[:16])
+    return fingerprints
 
 
-def _complete(task: str, parts: dict[str, Part], options: Options) -> dict[str, Part]:
+def _complete(task: str, parts: Parts, options: Options) -> Parts:
     """Hold out of the training data the splits that the task lacks."""
     if "train" not in parts:
         raise CRWNError(f"task {task!r} has no training data, only {next(iter(parts.values())).source.where}")
@@ -101,7 +128,7 @@ def _complete(task: str, parts: dict[str, Part], options: Options) -> dict[str, 
             raise CRWNError(
                 f"task {task!r} has one example of each class, so none can be held out as {split} data"
             )
-        parts["train"], parts[split] = (Part(train.source, train.rows[rows.numpy()]) for rows in (kept, held))
+        parts["train"], parts[split] = train.only(kept.numpy()), train.only(held.numpy())
     return parts
 
 
@@ -118,7 +145,7 @@ def _class_names(tasks: Tasks, options: Options) -> list[str]:
     return names
 
 
-def _targets(part: Part, class_names: Sequence[str], options: Options) -> Tensor:
+def _numbered(part: Part, class_names: Sequence[str], options: Options) -> Part:
     present, inverse = np.unique(part.labels, return_inverse=True)
     numbered = options.class_names is not None and present.dtype.kind == "i"
     positions = {str(position) if numbered else name: position for position, name in enumerate(class_names)}
@@ -127,7 +154,9 @@ def _targets(part: Part, class_names: Sequence[str], options: Options) -> Tensor
             raise CRWNError(
                 f"{part.source.where} has the label {label!r}, for which class_names has no class"
             )
-    return torch.tensor([positions[str(label)] for label in present.tolist()])[torch.from_numpy(inverse)]
+    return part._replace(
+        labels=np.array([positions[str(label)] for label in present.tolist()], np.int64)[inverse]
+    )
 
 
 def _preprocessing(tasks: Tasks, options: Options) -> Preprocessing:
@@ -170,16 +199,3 @@ def _image_size(height: int, width: int, options: Options) -> tuple[int, int]:
             stacklevel=2,
         )
     return size
-
-
-def _transform(tasks: Tasks, transforms: Mapping[str, Steps], seed: int, shape: tuple[int, ...]) -> Tasks:
-    if len(tasks) != 1:
-        raise CRWNError(f"the base of the transforms must be one task, but it has the tasks {list(tasks)}")
-    (base,) = tasks.values()
-    return {
-        name: {
-            split: Part(Transformed(part, name, steps, derive_seed(seed, name, split), shape), part.rows)
-            for split, part in base.items()
-        }
-        for name, steps in transforms.items()
-    }

@@ -4,6 +4,7 @@ import gzip
 import hashlib
 import http.client
 import os
+import socket
 import tempfile
 import urllib.request
 import zlib
@@ -11,9 +12,8 @@ from pathlib import Path
 
 import platformdirs
 
-from crwn_avalanche.data.idx import FILES
+from crwn_avalanche.data.images import user_path
 
-MIRROR = "https://ossci-datasets.s3.amazonaws.com/mnist"
 # Of the unpacked files, so that a mirror may compress them as it likes.
 MD5 = {
     "train-images-idx3-ubyte": "6bbc9ace898e44ae57da46a324031adb",
@@ -24,13 +24,17 @@ MD5 = {
 
 
 def cache_folder() -> Path:
-    return Path(os.environ.get("CRWN_CACHE") or platformdirs.user_cache_dir("crwn-avalanche")).expanduser()
+    return user_path(os.environ.get("CRWN_CACHE") or platformdirs.user_cache_dir("crwn-avalanche"))
 
 
 def download_mnist(folder: Path) -> None:
     """Put the four gzipped files in ``folder``. Raises ``OSError`` with the cause if that fails."""
-    mirror = os.environ.get("CRWN_MNIST_URL", MIRROR).rstrip("/")
-    contents = {f"{name}.gz": _fetch(f"{mirror}/{name}.gz", MD5[name]) for name in FILES}
+    timeout = socket.getdefaulttimeout()
+    socket.setdefaulttimeout(timeout or 20)  # torchvision would wait for ever on a silent server
+    try:
+        contents = {f"{name}.gz": _fetch(name) for name in MD5}
+    finally:
+        socket.setdefaulttimeout(timeout)
     folder.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=folder) as staging:
         for name, content in contents.items():
@@ -39,13 +43,29 @@ def download_mnist(folder: Path) -> None:
             Path(staging, name).replace(folder / name)
 
 
-def _fetch(url: str, md5: str) -> bytes:
-    try:
-        with urllib.request.urlopen(url, timeout=20) as response:
-            content = response.read()
-        unpacked = gzip.decompress(content)
-    except (OSError, EOFError, ValueError, zlib.error, http.client.HTTPException) as error:
-        raise OSError(f"{url}: {error}") from None
-    if hashlib.md5(unpacked, usedforsecurity=False).hexdigest() != md5:
-        raise OSError(f"{url}: the checksum is not MNIST's")
-    return content
+def _fetch(name: str) -> bytes:
+    """Try each mirror twice."""
+    from torchvision.datasets import MNIST, utils  # slow to import
+
+    mirror, failures = os.environ.get("CRWN_MNIST_URL"), {}
+    for url in [f"{place.rstrip('/')}/{name}.gz" for place in ([mirror] if mirror else MNIST.mirrors)] * 2:
+        with tempfile.TemporaryDirectory() as scratch:
+            try:
+                if url.startswith("file:"):  # which torchvision does not read
+                    urllib.request.urlretrieve(url, Path(scratch, name))
+                else:
+                    utils.download_url(url, scratch, name)
+                content = Path(scratch, name).read_bytes()
+                if hashlib.md5(gzip.decompress(content), usedforsecurity=False).hexdigest() == MD5[name]:
+                    return content
+                failures[url] = "the checksum is not MNIST's"
+            except (
+                OSError,
+                EOFError,
+                ValueError,
+                RuntimeError,
+                zlib.error,
+                http.client.HTTPException,
+            ) as error:
+                failures[url] = str(error)
+    raise OSError("; ".join(f"{url}: {cause}" for url, cause in failures.items()))

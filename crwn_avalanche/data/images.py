@@ -28,6 +28,24 @@ IMAGE_SUFFIXES = frozenset(
 _CLUTTER = {"thumbs.db", "ehthumbs.db", "desktop.ini", "__macosx"}
 
 
+def user_path(path: os.PathLike | str) -> Path:
+    try:
+        return Path(path).expanduser()
+    except RuntimeError:
+        raise CRWNError(f"{path} begins with the home folder of a user who does not exist") from None
+
+
+def existing(path: os.PathLike | str) -> Path:
+    if not os.path.exists(path := user_path(path)):  # noqa: PTH110 (Path.exists raises for some names)
+        raise CRWNError(f"{path} does not exist")
+    return path
+
+
+def plain_name(name: object) -> str:
+    """In one Unicode form (macOS spells accents in two code points), with bytes that are no UTF-8 escaped."""
+    return unicodedata.normalize("NFC", str(name)).encode(errors="backslashreplace").decode()
+
+
 def natural_key(name: str) -> tuple:
     """Orders ``task2`` before ``task10`` and ``-5`` before ``3``, alike on every system."""
     name = unicodedata.normalize("NFC", name)

@@ -1,19 +1,24 @@
 """How users' data is to be read."""
 
 import dataclasses
-from collections.abc import Mapping, Sequence
-from typing import Any
+import functools
+import inspect
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
 
 import numpy as np
 
 from crwn_avalanche.data.images import MAX_PIXELS
 from crwn_avalanche.errors import CRWNError, check_choice, check_int, check_number
 
+T = TypeVar("T")
+
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Options:
     """What all kinds of users' data have in common. ``benchmarks.own`` describes the fields."""
 
+    test: Any = None
     task_order: Sequence[str | int] | None = None
     channels_last: bool | None = None
     max_value: float | None = None
@@ -28,17 +33,6 @@ class Options:
     return_task_id: bool = True
     memory_mb: float = 1024
     seed: int = 0
-
-    @classmethod
-    def of(cls, given: Mapping[str, Any]) -> "Options":
-        for name in given:
-            check_choice("an option", name, cls.__dataclass_fields__)
-        return cls(**given)
-
-    @classmethod
-    def among(cls, arguments: Mapping[str, Any]) -> "Options":
-        """Pick the options out of a function's arguments, which configs need to see spelled out."""
-        return cls(**{name: value for name, value in arguments.items() if name in cls.__dataclass_fields__})
 
     def __post_init__(self) -> None:
         if self.max_value is not None:
@@ -61,3 +55,25 @@ class Options:
 def several(value: Any) -> tuple:
     """A number or a list of them as a tuple."""
     return tuple(np.ravel(value).tolist())
+
+
+def takes_options(*without: str) -> Callable[[Callable[..., T]], Callable[..., T]]:
+    """Replace a function's last argument, a dataclass, by its fields, which callers and configs give by name."""
+
+    def decorate(function: Callable[..., T]) -> Callable[..., T]:
+        signature = inspect.signature(function)
+        *own, last = signature.parameters.values()
+        fields = inspect.signature(last.annotation).parameters.values()
+        shared = [field for field in fields if field.name not in (*without, *signature.parameters)]
+
+        @functools.wraps(function)
+        def spelled_out(*arguments: Any, **named: Any) -> T:
+            for name in named:
+                check_choice("an option", name, [parameter.name for parameter in own + shared])
+            options = {field.name: named.pop(field.name) for field in shared if field.name in named}
+            return function(*arguments, **named, **{last.name: last.annotation(**options)})
+
+        vars(spelled_out)["__signature__"] = signature.replace(parameters=own + shared)
+        return spelled_out
+
+    return decorate

@@ -65,6 +65,10 @@ class Preprocessing:
     def normalise(self, batch: Tensor) -> Tensor:
         return (batch - _per_channel(self.mean, batch)) / _per_channel(self.std, batch)
 
+    def normalise_(self, batch: Tensor) -> Tensor:
+        """``normalise`` in place."""
+        return batch.sub_(_per_channel(self.mean, batch)).div_(_per_channel(self.std, batch))
+
     def restore(self, batch: Tensor) -> Tensor:
         """The inverse of ``normalise``."""
         return batch * _per_channel(self.std, batch) + _per_channel(self.mean, batch)
@@ -101,3 +105,7 @@ def resize(batch: Tensor, size: Sequence[int]) -> Tensor:
 
 def on_white(colour: Tensor, alpha: Tensor) -> Tensor:
     return colour * alpha + (1 - alpha)
+
+
+def as_floats(values: Tensor) -> Tensor:
+    return values.float().div_(255) if values.dtype == torch.uint8 else values

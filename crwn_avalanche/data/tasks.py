@@ -1,7 +1,7 @@
 """A task's examples, fetched a batch at a time, and a stream of such tasks."""
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -37,18 +37,6 @@ class TaskData(Dataset):
         return self.inputs(torch.tensor([index % len(self)]))[0], label
 
 
-class TaskSubset(TaskData):
-    """Some of another task's examples."""
-
-    def __init__(self, whole: TaskData, rows: Tensor) -> None:
-        super().__init__(whole.targets[rows])
-        self.whole = whole
-        self.rows = OnDevices(rows)
-
-    def inputs(self, indices: Tensor) -> Tensor:
-        return self.whole.inputs(self.rows.on(indices.device)[indices])
-
-
 class OnDevices:
     """A tensor that is copied to each device at most once."""
 
@@ -74,6 +62,7 @@ class TaskStream:
             the same examples up to there.
         preprocessing: How a file becomes a model's input, as JSON values.
         task_labels: The label of each experience; by default its position.
+        renamed: For a single task, which is named after its folder: the fingerprints under other task names.
     """
 
     name: str
@@ -86,6 +75,7 @@ class TaskStream:
     fingerprints: Sequence[str]
     preprocessing: dict[str, Any]
     task_labels: Sequence[int] | None = None
+    renamed: Callable[[Sequence[str]], Sequence[str]] | None = None
 
     @property
     def labels(self) -> list[int]:
@@ -96,7 +86,10 @@ class TaskStream:
         return self.fingerprints[-1]
 
     def begins_with(self, task_names: Sequence[str], fingerprint: str) -> bool:
+        """Whether a run that learned these tasks, and stored this fingerprint, learned them from this data."""
         count = len(task_names)
+        if self.renamed and count == 1:
+            return self.renamed(task_names)[0] == fingerprint
         return (
             list(self.task_names[:count]) == list(task_names) and self.fingerprints[count - 1] == fingerprint
         )

@@ -38,12 +38,14 @@ def peak_mb():
 def measure(path, memory_mb):
     import torch
 
+    from crwn_avalanche.data.assembly import build_stream
     from crwn_avalanche.data.options import Options
-    from crwn_avalanche.data.own import folder_stream, npz_stream
+    from crwn_avalanche.data.sources import read_source
 
     torch.set_num_threads(1)
     before, start = peak_mb(), time.perf_counter()
-    stream = (folder_stream if path.is_dir() else npz_stream)(path, Options(memory_mb=memory_mb))
+    options = Options(memory_mb=memory_mb)
+    stream = build_stream(path.name, read_source(path, options), options)
     for task in (*stream.train, *stream.test):
         for rows in torch.randperm(len(task)).split(128):
             task.inputs(rows)

@@ -21,7 +21,7 @@ from avalanche.training import Naive
 from avalanche.training.plugins import EvaluationPlugin
 
 import crwn_avalanche as ca
-from crwn_avalanche.data.idx import find_files
+from crwn_avalanche.data.sources.idx import find_files
 from crwn_avalanche.models.training import start_training
 from crwn_avalanche.recipes import skip_gpu_probe
 

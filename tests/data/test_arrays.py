@@ -9,7 +9,7 @@ from PIL import Image
 from torch.utils.data import Subset, TensorDataset
 
 from crwn_avalanche import CRWNError, DatasetTasks, NpzTasks
-from crwn_avalanche.data.sources import StreamedTask
+from crwn_avalanche.data.serving import KeptTask
 
 X = np.random.default_rng(0).integers(0, 256, (12, 6, 7, 3), dtype=np.uint8)
 Y = np.arange(12) % 3
@@ -207,6 +207,6 @@ def test_a_large_npz_is_never_loaded_whole_and_leaves_no_files(tmp_path, monkeyp
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert peak < x.nbytes / 2
-    assert isinstance(data.train[0], StreamedTask)  # tracemalloc does not see what torch keeps
+    assert not isinstance(data.train[0], KeptTask)  # tracemalloc does not see what torch keeps
     del data
     assert [path.name for path in tmp_path.iterdir()] == ["large.npz"]

@@ -11,7 +11,7 @@ from support import results_of, same_state
 import crwn_avalanche as crwn
 from crwn_avalanche import CRWNError, FolderTasks
 from crwn_avalanche.cli import main
-from crwn_avalanche.data import folders
+from crwn_avalanche.data.sources import folders
 
 TASKS = {"task 2": ["cat", "élan"], "task 10": ["cat", "dog", "train"]}
 

@@ -4,6 +4,7 @@ import hashlib
 import http.server
 import shutil
 import threading
+from pathlib import Path
 
 import pytest
 import torch
@@ -13,10 +14,11 @@ from hypothesis import strategies as st
 from support import idx_bytes
 
 from crwn_avalanche import AugmentMNIST, CRWNError, RotationMNIST, SplitDigits
-from crwn_avalanche.data import augment, download
-from crwn_avalanche.data.idx import FILES
+from crwn_avalanche.data import download
 from crwn_avalanche.data.mnist import SAMPLE, read_mnist
-from crwn_avalanche.data.rotation import rotate
+from crwn_avalanche.data.scenarios import augment
+from crwn_avalanche.data.scenarios.rotation import rotate
+from crwn_avalanche.data.sources.idx import FILES
 from crwn_avalanche.seeding import generator
 
 IMAGES = torch.rand(20, 28, 24, generator=generator(0))
@@ -153,17 +155,37 @@ def test_download_with_an_interruption_and_a_wrong_file(tiny_root, tmp_path, mon
         good = files[key]
         try:
             for files[key], cause in (
-                ((good[0], 100), "IncompleteRead"),
+                ((good[0], 100), "ended before"),
                 ((gzip.compress(b"x"), None), "checksum"),
             ):
                 with pytest.raises(CRWNError, match=f"{cause}.*{FILES[0]}.*{tmp_path}"):
                     read_mnist(None)
                 assert not list(tmp_path.iterdir())
             files[key] = good
-            assert read_mnist(None)[0].digest() == read_mnist(tiny_root)[0].digest()
+            assert all(map(torch.equal, read_mnist(None)[0], read_mnist(tiny_root)[0]))
         finally:
             server.shutdown()
     assert len(read_mnist(None)[1].labels) == 129  # now from the cache
+
+
+def test_the_next_mirror_and_a_second_try_make_up_for_a_failure(tiny_root, tmp_path, monkeypatch):
+    contents = {name: (tiny_root / "MNIST" / "raw" / name).read_bytes() for name in FILES}
+    asked = []
+
+    def flaky(url, folder, name):
+        asked.append(url)
+        if url.startswith("down") or asked.count(url) == 1:
+            raise OSError("no answer")
+        Path(folder, name).write_bytes(gzip.compress(contents[name]))
+
+    monkeypatch.setattr(download, "MD5", {name: hashlib.md5(c).hexdigest() for name, c in contents.items()})
+    monkeypatch.setattr("torchvision.datasets.utils.download_url", flaky)
+    monkeypatch.setattr("torchvision.datasets.MNIST.mirrors", ["down/", "flaky/"])
+    monkeypatch.delenv("CRWN_MNIST_URL")
+    assert len(read_mnist(tmp_path, download=True)[1].labels) == 129
+    assert [url.split("/")[0] for url in asked] == ["down", "flaky"] * 8
+    monkeypatch.setenv("CRWN_MNIST_URL", (tmp_path / "MNIST" / "raw").as_uri())
+    assert len(read_mnist(tmp_path / "copy", download=True)[1].labels) == 129
 
 
 def test_the_checksums_are_real_mnists(mnist_root):

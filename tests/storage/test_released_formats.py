@@ -10,9 +10,8 @@ import torch
 from safetensors.torch import load_file
 from support import results_of, scalars
 
-from crwn_avalanche import CRWNModule, load, load_task
+from crwn_avalanche import CRWNModule, RotationMNIST, load, load_task
 from crwn_avalanche.cli import main
-from crwn_avalanche.data.mnist import rotation_stream
 
 FORMAT_1 = Path(__file__).parents[1] / "fixtures" / "format-1"
 # The inputs "x", and under each model's name the logits that it gave for them on task 5.
@@ -27,7 +26,7 @@ def comparison(tmp_path):
 def test_a_run_opens_and_is_extended(comparison):
     folder = comparison / "flynet-10d" / "seed-0"
     stored, model = results_of(folder)["accuracy_matrix"][-1], load(folder)
-    for label, task in enumerate(rotation_stream(None, [0, 10], sample=True).test):
+    for label, task in enumerate(RotationMNIST(2, sample=True).data.test):
         predicted = model(task.inputs(torch.arange(1000)), label).argmax(1)
         assert float((predicted == task.targets).float().mean()) == pytest.approx(stored[label], abs=0.002)
     assert main(["run", "--out", str(folder), "--resume", "--tasks", "3"]) == 0

@@ -33,7 +33,7 @@ from crwn_avalanche import (
     SupSupNet,
 )
 from crwn_avalanche.data.batches import Batches
-from crwn_avalanche.data.mnist import DigitTask
+from crwn_avalanche.data.serving import KeptTask
 from crwn_avalanche.models import features, guard
 from crwn_avalanche.seam.datasets import batches_of
 from crwn_avalanche.strategies.adopted import adopt
@@ -94,7 +94,7 @@ def test_slicing_gives_the_examples_of_the_slow_loader(benchmark, monkeypatch):
             assert all(map(torch.equal, batch, expected))
     doubled = next(iter(batches_of(one.replace_current_transform_group(lambda x: 2 * x), 4)))[0]
     assert torch.equal(doubled, 2 * next(iter(batches_of(one, 4)))[0])
-    monkeypatch.setattr(DigitTask, "__getitem__", None)
+    monkeypatch.setattr(KeptTask, "__getitem__", None)
     assert learn(crwn(), benchmark)["mean_accuracy"] > 0.3
 
 
@@ -116,7 +116,7 @@ def test_replay_is_sliced_too_and_learns_the_same(benchmark, monkeypatch):
         return strategy.model
 
     with monkeypatch.context() as patch:
-        patch.setattr(DigitTask, "__getitem__", None)
+        patch.setattr(KeptTask, "__getitem__", None)
         fast = run()
     monkeypatch.setattr("crwn_avalanche.strategies.loop.sped_up", lambda loader, device: loader)
     assert same_state(fast, run())
@@ -301,10 +301,8 @@ def test_a_costly_encoder_sees_each_image_once(benchmark, monkeypatch, on_disk):
     cached, plain = (crwn(model=FlyNet(backbone=pool), train_epochs=3) for _ in range(2))
     plain.model.costly_encoding = False
     seen.clear()
-    fetched, fetch = [], DigitTask.inputs
-    monkeypatch.setattr(
-        DigitTask, "inputs", lambda task, rows: fetched.append(len(rows)) or fetch(task, rows)
-    )
+    fetched, fetch = [], KeptTask.inputs
+    monkeypatch.setattr(KeptTask, "inputs", lambda task, rows: fetched.append(len(rows)) or fetch(task, rows))
     results = learn(cached, benchmark)
     assert sum(seen) == sum(fetched) == 3 * (513 + 129)
     assert learn(plain, benchmark) == results

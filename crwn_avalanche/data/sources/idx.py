@@ -1,35 +1,30 @@
 """MNIST's four files, gzipped or not."""
 
-import dataclasses
 import gzip
-import hashlib
 import math
+import os
 import struct
 import zlib
 from pathlib import Path
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from crwn_avalanche.data.download import MD5
+from crwn_avalanche.data.options import Options
+from crwn_avalanche.data.sources import Part, Parts, Tasks, reads
+from crwn_avalanche.data.sources.arrays import ArraySource
 from crwn_avalanche.errors import CRWNError
 
-FILES = (
-    "train-images-idx3-ubyte",
-    "train-labels-idx1-ubyte",
-    "t10k-images-idx3-ubyte",
-    "t10k-labels-idx1-ubyte",
-)
+FILES = tuple(MD5)
 
 
-@dataclasses.dataclass(frozen=True)
-class Digits:
+class Digits(NamedTuple):
     """Images ``(n, height, width)`` as uint8, and their labels as int64."""
 
     images: Tensor
     labels: Tensor
-
-    def digest(self) -> str:
-        return hashlib.sha256(self.images.numpy().tobytes() + self.labels.numpy().tobytes()).hexdigest()
 
 
 def find_files(root: Path) -> dict[str, Path]:
@@ -39,7 +34,7 @@ def find_files(root: Path) -> dict[str, Path]:
         for name in FILES:
             dotted = name.replace("-idx", ".idx")  # as some archivers unpack them
             candidates = (folder / spelling for spelling in (name, f"{name}.gz", dotted))
-            if path := next((path for path in candidates if path.is_file()), None):
+            if path := next(filter(os.path.isfile, candidates), None):
                 found[name] = path
         if found:
             return found
@@ -69,7 +64,33 @@ def read_idx(path: Path, dimensions: int) -> Tensor:
     return torch.frombuffer(bytearray(content), dtype=torch.uint8, offset=header).view(shape)
 
 
-def read_digits(images_file: Path, labels_file: Path, num_classes: int) -> Digits:
+@reads("idx", lambda given: isinstance(given, Path) and find_files(given))
+def read_idx_folder(root: Path, options: Options) -> Tasks:
+    return {"base": as_parts(*read_digits(root, 256), options, str(root))}
+
+
+def as_parts(train: Digits, test: Digits, options: Options, where: str) -> Parts:
+    named = (("train", train), ("test", test))
+    return {split: Part.whole(ArraySource(*digits, options, f"{where} ({split})")) for split, digits in named}
+
+
+def read_digits(root: Path, num_classes: int, failure: str = "") -> tuple[Digits, Digits]:
+    """The training and the test data. ``failure`` says why files may be missing."""
+    files = find_files(root)
+    if missing := [name for name in FILES if name not in files]:
+        place = next((path.parent for path in files.values()), root / "MNIST" / "raw")
+        raise CRWNError(
+            f"MNIST is missing. {failure}Put {', '.join(missing)} (gzipped or not) in {place}, or point "
+            "--data_root (in Python, dataset_root) at a folder that holds MNIST/raw."
+        )
+    paths = list(files.values())
+    train, test = _read_split(paths[0], paths[1], num_classes), _read_split(paths[2], paths[3], num_classes)
+    if train.images.shape[1:] != test.images.shape[1:]:
+        raise CRWNError(f"the images in {paths[0]} and {paths[2]} differ in size")
+    return train, test
+
+
+def _read_split(images_file: Path, labels_file: Path, num_classes: int) -> Digits:
     images, labels = read_idx(images_file, 3), read_idx(labels_file, 1).long()
     if len(images) != len(labels):
         raise CRWNError(f"{images_file} has {len(images):,} images but {labels_file} {len(labels):,} labels")

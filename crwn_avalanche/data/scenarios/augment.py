@@ -5,17 +5,16 @@ Each takes ``images (n, height, width)`` in [0, 1] and their ``indices`` in the 
 
 import functools
 import math
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from crwn_avalanche.data.scenarios import Base, Cut
+from crwn_avalanche.data.sources import View
 from crwn_avalanche.data.tasks import OnDevices
-from crwn_avalanche.seeding import generator
-
-
-def unchanged(images: Tensor, indices: Tensor) -> Tensor:
-    return images
+from crwn_avalanche.seeding import derive_seed, generator
 
 
 def flip_horizontally(images: Tensor, indices: Tensor) -> Tensor:
@@ -139,8 +138,8 @@ class ResizedCrop(RandomTransform):
         return self._sample(images, y, x)
 
 
-AUGMENTATIONS = {
-    "original": unchanged,
+AUGMENTATIONS: dict[str, Any] = {
+    "original": None,
     "horizontal flip": flip_horizontally,
     "vertical flip": flip_vertically,
     "blur": Blur,
@@ -149,3 +148,17 @@ AUGMENTATIONS = {
     "invert": invert,
     "crop": ResizedCrop,
 }
+
+
+def augmented(base: Base) -> Cut:
+    for name, kind in AUGMENTATIONS.items():
+        parts = {}
+        for split, part in base.parts.items():
+            seed = derive_seed(base.seed, split, name)
+            transform = kind(len(part.rows), *base.shape[1:], seed) if isinstance(kind, type) else kind
+            parts[split] = part._replace(view=transform and functools.partial(_each_channel, transform))
+        yield name, parts
+
+
+def _each_channel(transform: View, images: Tensor, indices: Tensor) -> Tensor:
+    return torch.stack([transform(plane, indices) for plane in images.unbind(1)], 1)

@@ -5,7 +5,6 @@ import os
 import shutil
 import struct
 import tempfile
-import unicodedata
 import warnings
 import weakref
 import zipfile
@@ -14,10 +13,10 @@ from pathlib import Path
 
 import numpy as np
 
-from crwn_avalanche.data.arrays import ArraySource, as_labels
-from crwn_avalanche.data.images import find_files, natural_key
+from crwn_avalanche.data.images import find_files, natural_key, plain_name
 from crwn_avalanche.data.options import Options
-from crwn_avalanche.data.sources import SPLIT_NAMES, Part, Tasks, select_tasks
+from crwn_avalanche.data.sources import SPLIT_NAMES, Part, Tasks, reads, select_tasks
+from crwn_avalanche.data.sources.arrays import ArraySource, as_labels
 from crwn_avalanche.errors import CRWNError, check_memory
 
 _ROLES = {
@@ -94,6 +93,7 @@ def _data_offset(path: Path, member: zipfile.ZipInfo) -> int:
         return member.header_offset + 30 + sum(struct.unpack("<HH", file.read(4)))
 
 
+@reads("npz", lambda given: isinstance(given, Path) and given.is_file(), last=True)
 def read_npz(path: Path, options: Options) -> Tasks:
     """The tasks of a file, or of all the files in a folder. A file without task labels is one task."""
     files = find_files(path, frozenset({".npz"})) if path.is_dir() else [path]
@@ -114,7 +114,7 @@ def read_npz(path: Path, options: Options) -> Tasks:
 
 
 def _read_file(path: Path, options: Options) -> Tasks:
-    name = unicodedata.normalize("NFC", path.stem)
+    name = plain_name(path.stem)
     if name.lower() in SPLIT_NAMES:
         raise CRWNError(
             f"{path} would be a task called {name!r}. Put a task's splits in one file. {_EXPECTED}"
@@ -127,17 +127,15 @@ def _read_file(path: Path, options: Options) -> Tasks:
             # An array in Fortran order has no rows on disk.
             values = inputs.load() if inputs.by_column else inputs
             labels = as_labels(arrays["y"].load(), arrays["y"].where)
-            source = ArraySource(values, labels, options, inputs.where)
+            part = Part.whole(ArraySource(values, labels, options, inputs.where))
             if "task" not in arrays:
-                tasks.setdefault(name, {})[split] = Part.whole(source)
+                tasks.setdefault(name, {})[split] = part
                 continue
             owners = as_labels(arrays["task"].load(), arrays["task"].where)
-            if len(owners) != len(source.labels):
-                raise CRWNError(
-                    f"{arrays['task'].where} has {len(owners)} values for {len(source.labels)} inputs"
-                )
+            if len(owners) != len(labels):
+                raise CRWNError(f"{arrays['task'].where} has {len(owners)} values for {len(labels)} inputs")
             for owner in np.unique(owners):
-                tasks.setdefault(str(owner), {})[split] = Part(source, np.flatnonzero(owners == owner))
+                tasks.setdefault(str(owner), {})[split] = part.only(owners == owner)
     return tasks
 
 

@@ -2,7 +2,8 @@
 
 import hashlib
 import math
-import unicodedata
+from collections.abc import Iterable, Iterator, Mapping
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -11,10 +12,18 @@ from PIL import Image
 from torch import Tensor
 from torch.utils.data import IterableDataset, TensorDataset
 
-from crwn_avalanche.data.images import pixels_of
+from crwn_avalanche.data.images import pixels_of, plain_name
 from crwn_avalanche.data.options import Options
 from crwn_avalanche.data.preprocessing import conform
-from crwn_avalanche.data.sources import OneByOne, Source, chunks, typical_shape
+from crwn_avalanche.data.sources import (
+    Part,
+    Source,
+    Tasks,
+    chunks,
+    reads,
+    select_tasks,
+    typical_shape,
+)
 from crwn_avalanche.errors import CRWNError
 from crwn_avalanche.seeding import derive_seed, seeded
 
@@ -38,48 +47,59 @@ def _channels_first(batch: np.ndarray, last: bool | None, where: str) -> np.ndar
     return batch.transpose(0, 3, 1, 2) if last else batch
 
 
-class _Survey:
-    """What one pass over the values finds: their digest, and which of them means white."""
+class _Numbers(Source):
+    """A source whose values have to show which of them means white."""
 
-    def __init__(self, where: str) -> None:
-        self.where = where
-        self.hash = hashlib.sha256()
-        self.low, self.high, self.whole = math.inf, -math.inf, True
-        self.types: set[str] = set()
+    options: Options
 
-    def add(self, batch: np.ndarray, first_row: int) -> None:
-        values = _floats(batch).numpy()
-        finite = np.isfinite(values).reshape(len(values), -1).all(1)
-        if not finite.all():
-            raise CRWNError(f"example {first_row + finite.argmin()} of {self.where} holds NaN or infinity")
-        self.hash.update(np.ascontiguousarray(batch).tobytes())
-        self.low, self.high = min(self.low, values.min()), max(self.high, values.max())
-        self.whole = self.whole and (batch.dtype.kind != "f" or bool((values == values.round()).all()))
-        self.types.add(batch.dtype.name)
+    def _survey(self, batches: Iterable[np.ndarray]) -> None:
+        """Go over all values once, for ``shape``, ``white``, ``pixels`` and ``digest``."""
+        digest, types, shapes = hashlib.sha256(), set(), []
+        low, high, whole, seen = math.inf, -math.inf, True, 0
+        for batch in batches:
+            shapes.append(batch.shape[1:])
+            if len(shapes[-1]) != len(shapes[0]):
+                raise CRWNError(
+                    f"example {seen} of {self.where} has shape {shapes[-1]}, but the first {shapes[0]}"
+                )
+            digest.update(np.ascontiguousarray(batch).tobytes())
+            types.add(batch.dtype.name)
+            if batch.dtype != np.uint8:
+                values = _floats(batch).numpy()
+                finite = np.isfinite(values).reshape(len(values), -1).all(1)
+                if not finite.all():
+                    raise CRWNError(f"example {seen + finite.argmin()} of {self.where} holds NaN or infinity")
+                low, high = min(low, values.min()), max(high, values.max())
+                whole = whole and bool((values == values.round()).all())
+            seen += len(batch)
+        self.shape = typical_shape(shapes)
+        self.white = self._white(types, low, high, whole)
+        self.pixels = self.white is not None and len(self.shape) == 3
+        self.digest = f"{digest.hexdigest()} {self.shape} {self.white}"
 
-    def white(self, options: Options, images: bool) -> float | None:
+    def _white(self, types: set[str], low: float, high: float, whole: bool) -> float | None:
         """None for values that are no pixels: features, or images that were normalised before."""
-        if len(self.types) > 1 and self.types & {"uint8", "uint16"}:
-            raise CRWNError(f"{self.where} mixes examples of the types {sorted(self.types)}. Use one type.")
-        if options.max_value is not None:
-            return options.max_value
-        if self.types == {"uint8"}:
+        if len(types) > 1 and types & {"uint8", "uint16"}:
+            raise CRWNError(f"{self.where} mixes examples of the types {sorted(types)}. Use one type.")
+        if self.options.max_value is not None:
+            return self.options.max_value
+        if types == {"uint8"}:
             return 255
-        if not images or self.low < -_SLACK:
+        if len(self.shape) != 3 or low < -_SLACK:
             return None
-        if self.types == {"uint16"}:
+        if types == {"uint16"}:
             return 65535
-        if self.high <= 1 + _SLACK:
+        if high <= 1 + _SLACK:
             return 1
-        if self.whole and 128 <= self.high <= 255:
+        if whole and 128 <= high <= 255:
             return 255
         raise CRWNError(
-            f"{self.where} has values from {self.low:g} to {self.high:g}, which do not say what white is. "
+            f"{self.where} has values from {low:g} to {high:g}, which do not say what white is. "
             "Set max_value, for example to 255."
         )
 
 
-class ArraySource(Source):
+class ArraySource(_Numbers):
     """Examples along the first axis of an array, or of anything with ``shape`` that is indexed like one."""
 
     def __init__(self, values: Any, labels: Any, options: Options, where: str) -> None:
@@ -87,42 +107,36 @@ class ArraySource(Source):
         self.labels = as_labels(labels, where)
         if values.shape[:1] != self.labels.shape:
             raise CRWNError(f"{where} has {len(self.labels)} labels for inputs of shape {values.shape}")
-        self.shape = self._raw(np.arange(1)).shape[1:]
-        survey = _Survey(where)
-        for run in chunks(len(self.labels), self.shape):
-            survey.add(self._raw(np.arange(run.start, run.stop)), run.start)
-        self.white = survey.white(options, len(self.shape) == 3)
-        self.pixels = self.white is not None and len(self.shape) == 3
-        self.digest = f"{survey.hash.hexdigest()} {self.shape} {self.white}"
+        runs = chunks(len(self.labels), self._raw(np.arange(1)).shape[1:])
+        self._survey(self._raw(np.arange(run.start, run.stop)) for run in runs)
 
     def _raw(self, rows: np.ndarray) -> np.ndarray:
         return _channels_first(as_array(self.values[rows]), self.options.channels_last, self.where)
 
     def read(self, rows: np.ndarray, shape: tuple[int, ...]) -> Tensor:
+        if (self.white, shape) == (255, self.shape) and (raw := self._raw(rows)).dtype == np.uint8:
+            return torch.from_numpy(np.ascontiguousarray(raw))
         batch = torch.empty(len(rows), *shape)
         for run in chunks(len(rows), self.shape):
             batch[run] = conform(_floats(self._raw(rows[run])) / (self.white or 1), shape, self.where)
         return batch
 
 
-class DatasetSource(OneByOne):
+class DatasetSource(_Numbers):
     """A dataset of ``(input, label, ...)``. If it draws random numbers, each example keeps one draw."""
 
     def __init__(self, dataset: Any, options: Options, seed: int, where: str) -> None:
         self.dataset, self.options, self.seed, self.where = dataset, options, seed, where
-        survey, labels, shapes = _Survey(where), [], []
-        for row in range(len(dataset)):
-            batch, label = self._item(row)
-            survey.add(batch, row)
-            labels.append(as_array(label).tolist())
-            shapes.append(batch.shape[1:])
-            if len(shapes[-1]) != len(shapes[0]):
-                raise CRWNError(f"example {row} of {where} has shape {shapes[-1]}, but the first {shapes[0]}")
+        labels: list = []
+        self._survey(self._inputs(labels))
         self.labels = as_labels(labels, where)
-        self.shape = typical_shape(shapes)
-        self.white = survey.white(options, len(self.shape) == 3)
-        self.pixels = self.white is not None and len(self.shape) == 3
-        self.digest = f"{survey.hash.hexdigest()} {self.shape} {self.white}"
+
+    def _inputs(self, labels: list) -> Iterator[np.ndarray]:
+        if not len(self.dataset):
+            raise CRWNError(f"{self.where} has no examples")
+        for batch, label in map(self._item, range(len(self.dataset))):
+            labels.append(as_array(label).tolist())
+            yield batch
 
     def _item(self, row: int) -> tuple[np.ndarray, Any]:
         with seeded(derive_seed(self.seed, "example", row)):
@@ -138,11 +152,37 @@ class DatasetSource(OneByOne):
         return _floats(self._item(row)[0][0]) / (self.white or 1)
 
 
-def source_of(data: Any, options: Options, seed: int, where: str) -> Source:
+@reads("dataset", lambda given: not isinstance(given, Path), last=True)
+def read_dataset(data: Any, options: Options) -> Tasks:
+    return read_datasets({"base": data}, None if options.test is None else {"base": options.test}, options)
+
+
+def read_datasets(train: Any, test: Any, options: Options) -> Tasks:
+    """From one task, a list of them or a dict by name. ``test`` is None, or has the same tasks."""
+    splits = {split: _by_name(data) for split, data in (("train", train), ("test", test)) if data is not None}
+    names = list(splits.get("train", ()))
+    if set(splits.get("test", names)) != set(names):
+        raise CRWNError(f"train has the tasks {names}, but test has {list(splits['test'])}")
+    tasks: Tasks = {name: {} for name in select_tasks(names, options.task_order)}
+    for name, parts in tasks.items():
+        for split, named in splits.items():
+            seed, where = derive_seed(options.seed, name, split), f"the {split} data of task {name!r}"
+            parts[split] = Part.whole(_source_of(named[name], options, seed, where))
+    return tasks
+
+
+def _by_name(tasks: Any) -> dict[str, Any]:
+    if isinstance(tasks, Mapping):
+        return {str(name): data for name, data in tasks.items()}
+    several = isinstance(tasks, list | tuple) and not _is_pair(tasks) and not any(map(_is_example, tasks[:1]))
+    return {str(position): data for position, data in enumerate(tasks if several else [tasks])}
+
+
+def _source_of(data: Any, options: Options, seed: int, where: str) -> Source:
     """A source from a pair ``(inputs, labels)`` or from a dataset."""
     if type(data) is TensorDataset and len(data.tensors) > 1:
         data = data.tensors[:2]
-    if is_pair(data):
+    if _is_pair(data):
         inputs, labels = data
         if hasattr(inputs, "shape"):
             return ArraySource(inputs, labels, options, where)
@@ -158,14 +198,14 @@ def source_of(data: Any, options: Options, seed: int, where: str) -> Source:
     return DatasetSource(data, options, seed, where)
 
 
-def is_pair(data: Any) -> bool:
+def _is_pair(data: Any) -> bool:
     """Whether this is ``(inputs, labels)``, and not two tasks."""
     if not isinstance(data, tuple | list) or len(data) != 2:
         return False
     return hasattr(data[0], "shape") or (isinstance(data, tuple) and isinstance(data[0], list))
 
 
-def is_example(data: Any) -> bool:
+def _is_example(data: Any) -> bool:
     """Whether this is ``(input, label, ...)`` with a single label, and not a task."""
     if not isinstance(data, tuple | list) or len(data) < 2:
         return False
@@ -195,7 +235,7 @@ def as_labels(values: Any, where: str) -> np.ndarray:
             "For one-hot labels, take argmax(1)."
         )
     if labels.dtype.kind == "U":
-        return np.array([unicodedata.normalize("NFC", label) for label in labels.tolist()])
+        return np.array([plain_name(label) for label in labels.tolist()])
     if labels.dtype.kind not in "buif":
         raise CRWNError(f"the labels of {where} must all be whole numbers or all be text")
     if labels.dtype.kind == "f" and (bad := ~np.isfinite(labels) | (labels != labels.round())).any():

@@ -1,6 +1,5 @@
 """One base dataset under several transforms, a task each."""
 
-import hashlib
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -10,8 +9,9 @@ from PIL import Image
 from torch import Tensor
 
 from crwn_avalanche.data.images import pixels_of
-from crwn_avalanche.data.preprocessing import conform
-from crwn_avalanche.data.sources import Part, Source, spread
+from crwn_avalanche.data.preprocessing import as_floats, conform
+from crwn_avalanche.data.scenarios import Base, Cut
+from crwn_avalanche.data.sources import Part, Source
 from crwn_avalanche.errors import CRWNError, check_choice
 from crwn_avalanche.seeding import derive_seed, seeded
 
@@ -25,13 +25,10 @@ class Transformed(Source):
         self.base, self.steps, self.seed = base.source, steps, seed
         self.where = f"the transform {name!r}"
         self.labels, self.pixels, self.shape = self.base.labels, self.base.pixels, shape
-        # A function has no text that is the same in every process, so it is known by what it does.
-        probe = self.read(base.rows[spread(len(base.rows), 32)], shape)
-        rounded = (probe * 255).round().long().numpy().tobytes()
-        self.digest = f"{self.base.digest} {hashlib.sha256(rounded).hexdigest()}"
+        self.digest = f"{self.base.digest} {base._replace(source=self).probe(shape)}"
 
     def read(self, rows: np.ndarray, shape: tuple[int, ...]) -> Tensor:
-        batch = self.base.read(rows, shape)
+        batch = as_floats(self.base.read(rows, shape))
         for position, row in enumerate(rows.tolist() if self.steps else []):
             where = f"example {row} of {self.base.where} after {self.where}"
             with seeded(derive_seed(self.seed, row)):
@@ -53,10 +50,23 @@ class Transformed(Source):
         values = torch.as_tensor(example.copy() if isinstance(example, np.ndarray) else example).detach()
         if not values.isfinite().all():
             raise CRWNError(f"{where} holds NaN or infinity")
-        return values / 255 if values.dtype == torch.uint8 else values.float()
+        return as_floats(values).float()
 
 
-def named_transforms(transforms: Mapping[str, Any] | Sequence[Any]) -> dict[str, Steps]:
+def transformed(base: Base, transforms: Mapping[str, Steps]) -> Cut:
+    for name, steps in transforms.items():
+        yield (
+            name,
+            {
+                split: part._replace(
+                    source=Transformed(part, name, steps, derive_seed(base.seed, name, split), base.shape)
+                )
+                for split, part in base.parts.items()
+            },
+        )
+
+
+def named_transforms(transforms: Mapping[Any, Any] | Sequence[Any]) -> dict[str, Steps]:
     """Each task's name and steps. In a list, a task is named after its transform."""
     if isinstance(transforms, str) or not isinstance(transforms, Mapping | Sequence) or not transforms:
         raise CRWNError(

@@ -1,19 +1,20 @@
 """Tasks from folders of images."""
 
 import hashlib
-import unicodedata
 from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
 from torch import Tensor
 
-from crwn_avalanche.data.images import find_files, is_grey, natural_key, open_image, read_image
+from crwn_avalanche.data.images import find_files, is_grey, natural_key, open_image, plain_name, read_image
+from crwn_avalanche.data.options import Options
 from crwn_avalanche.data.sources import (
     SPLIT_NAMES,
-    OneByOne,
     Part,
+    Source,
     Tasks,
+    reads,
     select_tasks,
     spread,
     typical_shape,
@@ -23,7 +24,7 @@ from crwn_avalanche.errors import CRWNError
 _LAYOUTS = "Use task/class/image, task/train/class/image or train/task/class/image."
 
 
-class ImageFiles(OneByOne):
+class ImageFiles(Source):
     """Checks every file's header at once, so that most faults show before training starts."""
 
     pixels = True
@@ -45,8 +46,9 @@ class ImageFiles(OneByOne):
         return read_image(Path(self.paths[row]))
 
 
-def read_folder(root: Path, names: Sequence[str | int] | None = None) -> Tasks:
-    """The tasks under ``root``, or those in ``names``. Without a level for tasks there is one."""
+@reads("folder", lambda given: isinstance(given, Path) and given.is_dir(), last=True)
+def read_folder(root: Path, options: Options) -> Tasks:
+    """The tasks under ``root``. Without a level for tasks there is one."""
     by_folder: dict[Path, list[Path]] = {}
     for path in find_files(root):
         by_folder.setdefault(path.parent, []).append(path)
@@ -57,10 +59,10 @@ def read_folder(root: Path, names: Sequence[str | int] | None = None) -> Tasks:
 
     found: dict[str, dict[str, list[tuple[Path, str]]]] = {}
     for folder, (task, split, label) in places.items():
-        splits = found.setdefault(task or root.resolve().name, {})
+        splits = found.setdefault(task or plain_name(root.resolve().name), {})
         splits.setdefault(split or "train", []).extend((path, label) for path in by_folder[folder])
     tasks: Tasks = {}
-    for task in select_tasks(sorted(found, key=natural_key), names):
+    for task in select_tasks(sorted(found, key=natural_key), options.task_order):
         for split, examples in found[task].items():
             # By file name before class: numbered files keep the order of the data set that they came from.
             examples.sort(key=lambda example: natural_key(example[0].name))
@@ -72,8 +74,7 @@ def read_folder(root: Path, names: Sequence[str | int] | None = None) -> Tasks:
 
 def _place(root: Path, image: Path) -> tuple[str | None, str | None, str]:
     """An image's task, split and class. The last folder is always the class: ``train`` may be a vehicle."""
-    # macOS spells accents in two code points, and other systems in one.
-    folders = [unicodedata.normalize("NFC", name) for name in image.relative_to(root).parts[:-1]]
+    folders = [plain_name(name) for name in image.relative_to(root).parts[:-1]]
     if not folders:
         raise CRWNError(f"{image} is in no class's folder. {_LAYOUTS}")
     *above, label = folders

@@ -1,0 +1,49 @@
+"""Tasks that serve a source's examples, from memory or from where they are."""
+
+import torch
+from torch import Tensor
+
+from crwn_avalanche.data.preprocessing import Preprocessing, as_floats
+from crwn_avalanche.data.sources import Part, chunks
+from crwn_avalanche.data.tasks import OnDevices, TaskData
+
+
+class StreamedTask(TaskData):
+    """Reads every batch from its source. A shallow copy with another ``view`` shares all its data."""
+
+    def __init__(self, part: Part, preprocessing: Preprocessing) -> None:
+        super().__init__(torch.from_numpy(part.labels))
+        self.part, self.view, self.preprocessing = part, part.view, preprocessing
+
+    def values(self, indices: Tensor) -> Tensor:
+        """A new tensor of these examples, not yet normalised."""
+        rows = self.part.rows[indices.cpu().numpy()]
+        return as_floats(self.part.source.read(rows, self.preprocessing.shape))
+
+    def inputs(self, indices: Tensor) -> Tensor:
+        values = self.values(indices)
+        return self.preprocessing.normalise_(
+            self.view(values, indices.to(values.device)) if self.view else values
+        )
+
+
+class KeptTask(StreamedTask):
+    """Reads its source once, and keeps the values: as bytes where that loses nothing."""
+
+    def __init__(self, part: Part, preprocessing: Preprocessing) -> None:
+        super().__init__(part, preprocessing)
+        values = torch.empty(len(self), *preprocessing.shape, dtype=torch.uint8)
+        for run in chunks(len(self), preprocessing.shape):
+            batch = part.source.read(part.rows[run], preprocessing.shape)
+            if values.dtype == torch.uint8 and batch.dtype != torch.uint8:
+                packed = (batch * 255).round_().clamp_(0, 255).byte()
+                if torch.equal(as_floats(packed), batch):
+                    batch = packed
+                else:
+                    values = as_floats(values)
+            values[run] = batch if values.dtype == torch.uint8 else as_floats(batch)
+        self.kept = OnDevices(values)
+        del self.part  # the source may hold much memory, or a temporary file
+
+    def values(self, indices: Tensor) -> Tensor:
+        return as_floats(self.kept.on(indices.device).index_select(0, indices))

@@ -1,0 +1,138 @@
+"""Where examples come from. Each kind of source is a file here, whose reader is marked with ``reads``."""
+
+import hashlib
+import os
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple, TypeVar
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from crwn_avalanche.data.images import existing, plain_name
+from crwn_avalanche.data.options import Options
+from crwn_avalanche.data.preprocessing import as_floats, conform
+from crwn_avalanche.errors import CRWNError, check_choice
+from crwn_avalanche.registry import register, registered
+
+_CHUNK_VALUES = 2**20
+
+
+class Source:
+    """Labelled examples as users have them. A subclass sets the attributes, and has ``example`` or ``read``.
+
+    Attributes:
+        where: What to call them in a message.
+        labels: The class of each example, as integers or as text.
+        shape: The shape of a typical example, channels first.
+        pixels: Whether ``read`` gives images whose values run from 0 (black) to 1 (white).
+        digest: Changes whenever an example does.
+    """
+
+    where: str
+    labels: np.ndarray
+    shape: tuple[int, ...]
+    pixels: bool
+    digest: str
+
+    def example(self, row: int) -> Tensor:
+        """One example as float32, not yet normalised. Examples may differ in size."""
+        raise NotImplementedError
+
+    def read(self, rows: np.ndarray, shape: tuple[int, ...]) -> Tensor:
+        """These examples as ``(len(rows), *shape)``: float32, or bytes that stand for 0 to 1."""
+        batch = torch.empty(len(rows), *shape)
+        for position, row in enumerate(rows.tolist()):
+            batch[position] = conform(self.example(row)[None], shape, f"example {row} of {self.where}")[0]
+        return batch
+
+
+# Changes a batch of values from 0 to 1, given also their positions in the task.
+View = Callable[[Tensor, Tensor], Tensor]
+
+
+class Part(NamedTuple):
+    """The rows of a source that are one task's training, test or validation examples, with their labels."""
+
+    source: Source
+    rows: np.ndarray
+    labels: np.ndarray
+    view: View | None = None
+
+    @classmethod
+    def whole(cls, source: Source) -> "Part":
+        return cls(source, np.arange(len(source.labels)), source.labels)
+
+    def only(self, chosen: np.ndarray) -> "Part":
+        return self._replace(rows=self.rows[chosen], labels=self.labels[chosen])
+
+    def probe(self, shape: tuple[int, ...]) -> str:
+        """A function has no text that is the same in every process, so it is known by what it does."""
+        chosen = spread(len(self.rows), 32)
+        values = as_floats(self.source.read(self.rows[chosen], shape))
+        values = self.view(values, torch.from_numpy(chosen)) if self.view else values
+        return hashlib.sha256((values * 255).round().long().numpy().tobytes()).hexdigest()
+
+
+Parts = dict[str, Part]  # by split: "train", "test" or "valid"
+Tasks = dict[str, Parts]  # by task name
+Reader = TypeVar("Reader", bound=Callable[[Any, Options], Tasks])
+
+SPLIT_NAMES = {
+    **dict.fromkeys(("train", "training"), "train"),
+    **dict.fromkeys(("test", "testing"), "test"),
+    **dict.fromkeys(("val", "valid", "validation"), "valid"),
+}
+
+
+_RECOGNISERS: dict[str, tuple[bool, Callable[[Any], Any]]] = {}
+
+
+def reads(name: str, recognises: Callable[[Any], Any], *, last: bool = False) -> Callable[[Reader], Reader]:
+    """Register a reader for the paths or objects that it ``recognises``; ``last``, if it takes nearly any."""
+    _RECOGNISERS[name] = last, recognises
+    return register("source", name)
+
+
+def read_source(given: Any, options: Options) -> Tasks:
+    """The tasks of a path or an object, from the first reader that recognises it."""
+    if isinstance(given, str | os.PathLike):
+        if options.test is not None:
+            raise CRWNError(
+                "test goes with a base that is a dataset: a folder or a file holds its own test data"
+            )
+        given = existing(given)
+    readers = registered("source")
+    for name in sorted(readers, key=lambda name: _RECOGNISERS[name][0]):
+        if _RECOGNISERS[name][1](given):
+            return readers[name](given, options)
+    raise CRWNError(f"{given} is neither a folder nor a file")
+
+
+def select_tasks(found: Sequence[str], names: Sequence[str | int] | None) -> list[str]:
+    """The tasks that the user asked for, in the user's order; by default all."""
+    if names is None:
+        return list(found)
+    chosen = [plain_name(name) for name in names]
+    if isinstance(names, str) or not chosen or len(set(chosen)) < len(chosen):
+        raise CRWNError(f"task_order must be a list of different task names, not {names!r}")
+    for name in chosen:
+        check_choice("a task in task_order", name, found)
+    return chosen
+
+
+def chunks(count: int, shape: Sequence[int]) -> Iterator[slice]:
+    """Cut ``count`` examples of this shape into runs of a few megabytes."""
+    step = max(1, _CHUNK_VALUES // int(np.prod(shape)))
+    return (slice(start, min(start + step, count)) for start in range(0, count, step))
+
+
+def spread(count: int, at_most: int) -> np.ndarray:
+    """Rows at even distances."""
+    return np.linspace(0, count - 1, min(count, at_most)).round().astype(np.int64)
+
+
+def typical_shape(shapes: Sequence[Sequence[int]]) -> tuple[int, ...]:
+    """The most channels, and the median height and width."""
+    table = np.sort(np.array(shapes), axis=0)
+    return (int(table[-1, 0]), *table[len(table) // 2, 1:].tolist())

@@ -1,0 +1,81 @@
+"""Stored runs hold fingerprints of their data, so every later release must make the same streams."""
+
+import hashlib
+
+import numpy as np
+import pytest
+import torch
+from PIL import Image
+
+import crwn_avalanche as crwn
+
+X = (np.arange(24 * 6 * 7 * 3) ** 2 % 251).astype(np.uint8).reshape(24, 6, 7, 3)
+Y = np.arange(24) % 3
+
+
+def folder(root):
+    for number, (pixels, label) in enumerate(zip(X, Y, strict=True)):
+        place = root / "photos" / "ab"[number % 2] / f"class {label}"
+        place.mkdir(parents=True, exist_ok=True)
+        # A PPM file has no compression, whose bytes could change with the library.
+        Image.fromarray(pixels).save(place / f"{number}.ppm")
+    return root / "photos"
+
+
+def npz(root, **more):
+    np.savez(root / "arrays.npz", x=X, y=Y, **more)
+    return root / "arrays.npz"
+
+
+def mirror(image):
+    return image.flip(2)
+
+
+STREAMS = {
+    "rotation": lambda root, mnist: crwn.RotationMNIST(3, dataset_root=mnist, step=45),
+    "rotation, held out": lambda root, mnist: crwn.RotationMNIST(
+        2, dataset_root=mnist, validation_size=0.1, seed=3
+    ),
+    "augment": lambda root, mnist: crwn.AugmentMNIST(dataset_root=mnist, validation_size=0.2, seed=1),
+    "digits": lambda root, mnist: crwn.SplitDigits(3, dataset_root=mnist, class_order=range(9, -1, -1)),
+    "folder": lambda root, mnist: crwn.FolderTasks(folder(root), validation_size=0.3, seed=2),
+    "one folder": lambda root, mnist: crwn.FolderTasks(folder(root) / "a", return_task_id=False),
+    "npz": lambda root, mnist: crwn.NpzTasks(npz(root), memory_mb=0, mean=[0.1, 0.2, 0.3]),
+    "npz with tasks": lambda root, mnist: crwn.NpzTasks(npz(root, task=np.arange(24) // 12)),
+    "datasets": lambda root, mnist: crwn.DatasetTasks({"a": (X / 255, Y), "b": (list(X), Y + 2)}),
+    "transforms": lambda root, mnist: crwn.TransformTasks((X, Y), [None, mirror], test=(X[:6], Y[:6])),
+    "transformed folder": lambda root, mnist: crwn.TransformTasks(folder(root) / "b", [mirror]),
+    "transformed MNIST": lambda root, mnist: crwn.TransformTasks(mnist, [mirror], validation_size=0.1),
+}
+# From release 0.1.0: the last fingerprint, and a digest of all names, labels and inputs.
+RECORDED = {
+    "rotation": ("97717d263b2d7b1e", "eec968538d8f926e"),
+    "rotation, held out": ("caf934710c83cc96", "d3519c58b4c2aeb1"),
+    "augment": ("ca796985c96fe129", "39f5c1a87f38a9e4"),
+    "digits": ("c0d1b2958325f827", "b1aefd992587dd8b"),
+    "folder": ("bd3d7bb9b45b7bfd", "b8937c91d2fb76d1"),
+    "one folder": ("fe0ba3af220a6dde", "765edbb3c22fd916"),
+    "npz": ("0ffe2ad034f3589c", "e733520a5bad09c2"),
+    "npz with tasks": ("acc7099bb96864b5", "bcffa39fe2344133"),
+    "datasets": ("319b34fd48d4c824", "47ce15b3e552efa0"),
+    "transforms": ("8af569d15d911ed8", "9ca6812be0f55836"),
+    "transformed folder": ("6f4407ab2e82a266", "0b70ad10e31a4e04"),
+    "transformed MNIST": ("c65749c29156b030", "3de58b8c20dea133"),
+}
+
+
+def summary(data):
+    described = list(data.task_names), data.labels, list(data.class_names)
+    digest = hashlib.sha256(repr((described, data.preprocessing, list(data.fingerprints))).encode())
+    for split in (data.train, data.test, data.valid or []):
+        for position, task in enumerate(split):
+            digest.update(task.targets.numpy().tobytes())
+            # The last bits of an interpolation depend on the processor.
+            if data.task_names[position] not in ("blur", "perspective", "crop"):
+                digest.update(task.inputs(torch.arange(len(task))).numpy().tobytes())
+    return data.fingerprint, digest.hexdigest()[:16]
+
+
+@pytest.mark.parametrize("name", STREAMS)
+def test_a_stream_is_what_the_first_release_made(name, tmp_path, tiny_root):
+    assert summary(STREAMS[name](tmp_path, tiny_root).data) == RECORDED[name]
