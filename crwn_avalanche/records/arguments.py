@@ -47,7 +47,10 @@ def parameters_of(target: Callable) -> dict[str, ParamData]:
     for name, parameter in parameters.items():
         if typing.get_origin(parameter.annotation) is NotRequired:  # a TypedDict has no defaults of its own
             parents = (inspect.signature(base.__init__).parameters for base in getattr(target, "__mro__", ()))
-            parameter.default = next((named[name].default for named in parents if name in named), ...)
+            defaults = (named[name].default for named in parents if name in named)
+            parameter.default = next(
+                (value for value in defaults if value is not inspect.Parameter.empty), ...
+            )
             (parameter.annotation,) = typing.get_args(parameter.annotation)
     return parameters
 

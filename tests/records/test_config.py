@@ -66,8 +66,8 @@ class Shape(TypedDict, total=False):
 
 
 class Unpacking(MLP):
-    def __init__(self, **shape: Unpack[Shape]):
-        super().__init__(**shape)
+    def __init__(self, **width: Unpack[Shape]):  # named like one of its keys, as the models' **backbone is
+        super().__init__(**width)
 
 
 class Passing(MLP):
