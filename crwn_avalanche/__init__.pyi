@@ -22,6 +22,7 @@ from .models.closed_form import ClosedFormNet as ClosedFormNet
 from .models.flynet import FlyNet as FlyNet
 from .models.gsh import GSH as GSH
 from .models.gsh import TGSH as TGSH
+from .models.icarl import ICaRLNet as ICaRLNet
 from .models.mtl import MLP as MLP
 from .models.mtl import MTLNet as MTLNet
 from .models.neuromodnet import NeuroModNet as NeuroModNet
@@ -34,6 +35,7 @@ from .storage.model import save as save
 from .storage.task_file import load_task as load_task
 from .storage.task_file import save_task as save_task
 from .strategies.closed_form import ClosedForm as ClosedForm
+from .strategies.icarl import ICaRL as ICaRL
 from .strategies.methods import CRWN as CRWN
 from .strategies.methods import MTL as MTL
 from .strategies.methods import PSP as PSP

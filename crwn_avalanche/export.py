@@ -18,6 +18,7 @@ from crwn_avalanche.data.preprocessing import Preprocessing, resize
 from crwn_avalanche.errors import CRWNError
 from crwn_avalanche.models.base import ContinualModel
 from crwn_avalanche.models.tasks import TaskState
+from crwn_avalanche.recipes import RULED_OUT
 from crwn_avalanche.storage.new_file import write_new
 
 FORMAT_VERSION = 1
@@ -34,11 +35,13 @@ class _Graph(nn.Module):
         super().__init__()
         self.model = copy.deepcopy(model).cpu().float().eval()
         self.model.router = self.model.router if routed else None
-        self.takes_task = model.needs_task_labels and not routed
+        self.takes_task = self.model.takes_task_labels
         self.preprocessing = model.catalog.preprocessing or Preprocessing(model.input_shape, pixels=False)
         self.register_buffer("absent", model.catalog.absent(None))
         if not self.takes_task:
             return
+        # The task is an input of the graph, so its classes are too, and the model must not bring its own.
+        self.masks, self.model.catalog.scenario = model.catalog.masks_by_task, None
         labels = model.task_labels
         for label in labels:
             self.model.finish_task(label)
@@ -67,6 +70,7 @@ class _Graph(nn.Module):
             state = {key: stack.index_select(0, row)[0] for key, stack in stacks}
             logits = torch.func.functional_call(self.model, state, (inputs, self.place))
             absent = self.absent.index_select(0, row)
+            logits = logits.masked_fill(absent, RULED_OUT) if self.masks else logits
         return logits, logits.masked_fill(absent, -math.inf).softmax(1)
 
 
@@ -85,7 +89,7 @@ def export_onnx(
         raise CRWNError("export needs ONNX: pip install onnx onnxscript onnxruntime")
     if torch.__version__ < "2.7":
         raise CRWNError(f"export needs torch 2.7 or later, not {torch.__version__}")
-    if model.needs_task_labels and not model.tasks:
+    if (model.needs_task_labels or model.takes_task_labels) and not model.tasks:
         raise CRWNError("the model has learned no task, so there is nothing to export")
     if routed and not (model.router is not None and model.router.tasks and model.catalog.shares_classes):
         raise CRWNError("routed needs a model with a router, whose tasks share one list of class names")

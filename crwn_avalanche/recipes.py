@@ -10,6 +10,8 @@ from torch import Tensor
 
 from crwn_avalanche.errors import CRWNError, check_choice, check_int, check_number
 
+# The logit of a class that may not answer. It is finite, so that differences and 16 bits can hold it.
+RULED_OUT = -10_000.0
 _OPTIMIZERS: dict[str, Any] = {
     "rmsprop": torch.optim.RMSprop,
     "adam": torch.optim.Adam,
@@ -92,7 +94,7 @@ class Recipe:
         if self.loss == "cross_entropy":
             return F.cross_entropy(logits, labels)
         target = torch.zeros_like(logits).scatter_(1, labels[:, None], 1.0)
-        return (logits - target).square().sum(1).mean()
+        return (logits - target).masked_fill(logits < 0.9 * RULED_OUT, 0).square().sum(1).mean()
 
 
 def skip_gpu_probe(optimizer: torch.optim.Optimizer) -> None:

@@ -4,7 +4,7 @@ import functools
 import importlib
 import inspect
 import pkgutil
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, TypeVar
 
 T = TypeVar("T", bound=Callable)
@@ -18,7 +18,7 @@ _HOMES = {
     "source": "data.sources",
 }
 _ENTRIES: dict[str, dict[str, Any]] = {kind: {} for kind in _HOMES}
-_FORMERLY: dict[Callable, Mapping[str, Any]] = {}
+_FORMERLY: dict[Callable, Iterable, Mapping[str, Any]] = {}
 
 
 def register(kind: str, name: str | None = None, *, formerly: Mapping[str, Any] = {}) -> Callable[[T], T]:
@@ -41,7 +41,7 @@ def registered(kind: str) -> dict[str, Any]:
     return dict(sorted(_ENTRIES[kind].items()))
 
 
-def with_former_values(target: Callable, stored: Mapping[str, Any], now: Mapping[str, Any]) -> dict[str, Any]:
+def with_former_values(target: Callable, stored: Mapping[str, Any], now: Iterable[str]) -> dict[str, Any]:
     """``stored`` arguments of ``target``, and for each of ``now`` that they lack, what gives the old behaviour."""
     former: dict[str, Any] = {}
     for owner in reversed(target.__mro__) if inspect.isclass(target) else [target]:

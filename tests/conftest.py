@@ -1,4 +1,5 @@
 import os
+import uuid
 from pathlib import Path
 
 import pytest
@@ -17,7 +18,7 @@ torch.set_num_threads(1)
 def no_download(monkeypatch, tmp_path_factory):
     """No test reads the user's cache or reaches the real mirror."""
     empty = tmp_path_factory.getbasetemp() / "nothing"
-    monkeypatch.setenv("CRWN_CACHE", str(empty))
+    monkeypatch.setenv("CRWN_CACHE", str(empty / uuid.uuid4().hex))
     monkeypatch.setenv("CRWN_MNIST_URL", empty.as_uri())
 
 

@@ -1,6 +1,6 @@
 """What tasks an experience holds, whichever library made it."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 from avalanche.benchmarks.scenarios.dataset_scenario import DatasetExperience
@@ -9,6 +9,7 @@ from avalanche.benchmarks.utils.utils import concat_datasets
 from crwn_avalanche.errors import CRWNError
 from crwn_avalanche.models.base import ContinualModel
 from crwn_avalanche.seam.datasets import batches_of
+from crwn_avalanche.seeding import seeded
 
 
 def task_labels_in(experience: Any) -> list[int]:
@@ -19,10 +20,27 @@ def task_labels_in(experience: Any) -> list[int]:
     return sorted({int(label) for label in labels})
 
 
+def classes_by_task(experience: Any) -> dict[int, list[int]]:
+    """The classes that each task of an experience has examples of."""
+    labels, dataset = task_labels_in(experience), experience.dataset
+    if len(labels) == 1 and hasattr(experience, "classes_in_this_experience"):
+        return {labels[0]: sorted(map(int, experience.classes_in_this_experience))}
+    parts = {label: dataset if len(labels) == 1 else examples_of(experience, label) for label in labels}
+    return {label: sorted({int(target) for target in _targets(part)}) for label, part in parts.items()}
+
+
+def _targets(dataset: Any) -> Iterable[int]:
+    if hasattr(dataset, "targets"):
+        return dataset.targets
+    with seeded(0):  # a loader draws from the generator that training is about to use
+        return [target for batch in batches_of(dataset.eval(), 1024) for target in batch[1].tolist()]
+
+
 def labels_to_learn(model: ContinualModel, experience: Any) -> list[int]:
-    """With a router, a stream without task labels has a task for each experience."""
+    """For a model that finds the task by itself, a stream without task labels has a task for each experience."""
     labels = task_labels_in(experience)
-    if model.router is None or labels != [0]:
+    infers = model.needs_task_labels and model.catalog.scenario in ("domain", "class")
+    if (model.router is None and not infers) or labels != [0]:
         return labels
     stream = experience.origin_stream
     labelled = isinstance(stream, Sequence) and any(task_labels_in(other) != [0] for other in stream)

@@ -1,18 +1,14 @@
 """A stream of tasks as an Avalanche benchmark."""
 
-import dataclasses
-import warnings
+import unicodedata
 from collections.abc import Sequence
-from typing import Any
 
+import torch
 from avalanche.benchmarks.scenarios.dataset_scenario import DatasetExperience
 from avalanche.benchmarks.scenarios.generic_scenario import CLScenario, SequenceCLStream
 from avalanche.benchmarks.utils.flat_data import ConstantSequence
 
-from crwn_avalanche.data.preprocessing import Preprocessing
 from crwn_avalanche.data.tasks import TaskData, TaskStream
-from crwn_avalanche.models.base import ContinualModel
-from crwn_avalanche.models.catalog import Task
 from crwn_avalanche.seam.datasets import as_avalanche
 
 
@@ -37,15 +33,24 @@ class Benchmark(CLScenario):
         super().__init__([_Stream(name, self, tasks) for name, tasks in splits.items() if tasks is not None])
 
 
-class _Experience(DatasetExperience):
+class Experience(DatasetExperience):
     def __init__(self, benchmark: Benchmark, task: TaskData, position: int) -> None:
         self.task_label = benchmark.task_labels[position]
         self.task_labels = [self.task_label]
         self.task_name = benchmark.task_names[position]
         self.benchmark = benchmark
+        self.class_names = benchmark.class_names
         self._task = task
         dataset = as_avalanche(task, ConstantSequence(self.task_label, len(task)))
         super().__init__(dataset=dataset, current_experience=position)
+
+    def renumbered(self, names: list[str]) -> "Experience":
+        """The same examples, with each class numbered by its place in ``names``."""
+        places = {name: place for place, name in enumerate(names)}
+        numbers = torch.tensor([places[unicodedata.normalize("NFC", name)] for name in self.class_names])
+        other = Experience(self.benchmark, _Renumbered(self._task, numbers), self.current_experience)
+        other.origin_stream, other.class_names = self.origin_stream, names
+        return other
 
     @property
     def classes_in_this_experience(self) -> list[int]:
@@ -64,6 +69,15 @@ class _Experience(DatasetExperience):
         return sorted(set(_classes(self.origin_stream.tasks)) - set(self.classes_seen_so_far))
 
 
+class _Renumbered(TaskData):
+    def __init__(self, task: TaskData, numbers: torch.Tensor) -> None:
+        super().__init__(numbers[task.targets])
+        self.task = task
+
+    def inputs(self, indices: torch.Tensor) -> torch.Tensor:
+        return self.task.inputs(indices)
+
+
 def _classes(tasks: Sequence[TaskData]) -> list[int]:
     return sorted({label for task in tasks for label in task.targets.unique().tolist()})
 
@@ -76,53 +90,8 @@ class _Stream(SequenceCLStream):
     def _full_length(self) -> int:
         return len(self.tasks)
 
-    def _make_experience(self, experience_idx: int) -> _Experience:
+    def _make_experience(self, experience_idx: int) -> Experience:
         position = range(len(self.tasks))[experience_idx]
-        experience = _Experience(self.benchmark, self.tasks[position], position)
+        experience = Experience(self.benchmark, self.tasks[position], position)
         experience.origin_stream = self
         return experience
-
-
-def describe_data(
-    model: ContinualModel, experience: Any, *, learning: bool = True, label: int | None = None
-) -> None:
-    """Give the model the preprocessing of an experience of ours and, if it is learning it, the names.
-
-    ``label`` is the task that it learns it as, which a router may have chosen.
-    """
-    if not isinstance(experience, _Experience):
-        return
-    catalog, data = model.catalog, experience.benchmark.data
-    preprocessing = Preprocessing.from_json(data.preprocessing)
-    catalog.preprocessing = catalog.preprocessing or preprocessing
-    if not learning:
-        return
-    label = experience.task_label if label is None else label
-    name, classes = experience.task_name, experience.classes_in_this_experience
-    if label == experience.task_label and label in data.labels[: experience.current_experience]:
-        name = data.task_names[data.labels.index(label)]  # it goes on with an earlier experience's task
-        classes = sorted({*classes, *(catalog[label].classes or [])})
-    if model.needs_task_labels and model.tasks:
-        _spare_old_tasks(model, Task(label, name, classes, list(data.class_names)), preprocessing)
-    catalog.enter(Task(label, name, classes))
-    catalog.common_names, catalog.preprocessing = list(data.class_names), preprocessing
-
-
-def _spare_old_tasks(model: ContinualModel, new: Task, preprocessing: Preprocessing) -> None:
-    """Data other than the model has learned from must not change its tasks unnoticed."""
-    catalog = model.catalog
-    if catalog.common_names not in ([], new.class_names):
-        for old in map(catalog.__getitem__, model.task_labels):
-            catalog.enter(dataclasses.replace(old, class_names=old.class_names or catalog.common_names))
-    if model.has_task(new.label) and (was := catalog[new.label].name) not in (None, new.name):
-        warnings.warn(
-            f"the task {new.name!r} has the label {new.label}, under which the model has learned {was!r}, and "
-            "trains over it. To add a task, put it after the old ones in one benchmark, and train on it alone.",
-            stacklevel=2,
-        )
-    if catalog.preprocessing != preprocessing and preprocessing.pixels:
-        warnings.warn(
-            f"this data has the preprocessing {preprocessing}, but the model's earlier tasks had "
-            f"{catalog.preprocessing}. Give the benchmark that size, mean and std.",
-            stacklevel=2,
-        )

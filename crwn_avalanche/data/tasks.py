@@ -76,6 +76,7 @@ class TaskStream:
     preprocessing: dict[str, Any]
     task_labels: Sequence[int] | None = None
     renamed: Callable[[Sequence[str]], Sequence[str]] | None = None
+    scenario: str | None = None
 
     @property
     def labels(self) -> list[int]:

@@ -49,7 +49,7 @@ def fit_blend(
     guard.settle()
     with torch.no_grad():
         features = model.encode(x.to(model.device))
-        logits = torch.stack([model.classify(features, label) for label in labels], 2)
+        logits = torch.stack([model.forward_task(features, model.task(label)) for label in labels], 2)
     with torch.inference_mode(False), torch.enable_grad():
         weights = _fit_mixture(logits.cpu().double().clone(), y.clone())
     return dict(zip(labels, weights.tolist(), strict=True))

@@ -6,9 +6,11 @@ from typing import Any
 import torch
 from lightning.pytorch import LightningDataModule
 
+from crwn_avalanche.benchmarks.cataloguing import aligned
 from crwn_avalanche.benchmarks.loading import check_not_empty, merged, task_labels_in
 from crwn_avalanche.data.batches import Batch, order_seed, share_of
 from crwn_avalanche.errors import CRWNError, check_int
+from crwn_avalanche.models.base import ContinualModel
 from crwn_avalanche.seam.datasets import batches_of
 
 
@@ -46,7 +48,9 @@ class StreamDataModule(LightningDataModule):
         stream = self.benchmark.train_stream
         if not 0 <= self.position < len(stream):
             raise CRWNError(f"position is {self.position}, but the stream has {len(stream)} experiences")
-        return [stream[i] for i in range(0 if self.joint else self.position, self.position + 1)]
+        return [
+            self._aligned(stream[i]) for i in range(0 if self.joint else self.position, self.position + 1)
+        ]
 
     @property
     def task_labels(self) -> list[int]:
@@ -68,6 +72,10 @@ class StreamDataModule(LightningDataModule):
         seen = self.benchmark.test_stream[: self.position + 1]
         return [self._loader(experience, "eval", self.eval_batch_size) for experience in seen]
 
+    def _aligned(self, experience: Any) -> Any:
+        model = getattr(getattr(self.trainer, "lightning_module", None), "model", None)
+        return aligned(model, experience) if isinstance(model, ContinualModel) else experience
+
     def _loader(self, experience: Any, transforms: str, size: int, seed: int | None = None) -> Any:
         check_not_empty(experience)
         device = "cpu" if self.trainer is None else self.trainer.strategy.root_device
@@ -77,7 +85,7 @@ class StreamDataModule(LightningDataModule):
             "device": device,
             "lazy": getattr(model, "costly_encoding", False),
         }
-        loader = batches_of(experience.dataset.with_transforms(transforms), size, **options)
+        loader = batches_of(self._aligned(experience).dataset.with_transforms(transforms), size, **options)
         if self.trainer is None or self.trainer.world_size == 1:
             return loader
         return _Shares(loader, self.trainer.global_rank, self.trainer.world_size)

@@ -9,8 +9,9 @@ from lightning.pytorch import LightningModule
 from torch import Tensor
 from torchmetrics.classification import MulticlassAccuracy
 
+from crwn_avalanche.benchmarks.cataloguing import describe_data
 from crwn_avalanche.benchmarks.loading import fit_router, labels_to_learn, task_labels_in
-from crwn_avalanche.benchmarks.stream import describe_data
+from crwn_avalanche.benchmarks.scenario import settle_scenario
 from crwn_avalanche.data.batches import Batch, task_labels_of
 from crwn_avalanche.errors import CRWNError, check_int
 from crwn_avalanche.lit.datamodule import Share, StreamDataModule
@@ -81,6 +82,7 @@ class CRWNModule(LightningModule):
         """The task is added here, before DDP wraps the module: it would miss a parameter added later."""
         trainer, data = self.trainer, self._stream
         for experience in data.experiences if data else ():
+            settle_scenario(self.model, experience)
             describe_data(self.model, experience, learning=stage == "fit")
         if stage != "fit":
             return
@@ -161,6 +163,7 @@ class CRWNModule(LightningModule):
         labels = task_labels_of(batch)
         with using_threads(self.threads):
             logits = self._features.logits(self.model, batch, None if self.model.router else labels).float()
+        logits = self.model.catalog.among_seen(logits)
         for label in [labels] if isinstance(labels, int) else labels.unique().tolist():
             rows = slice(None) if isinstance(labels, int) else labels == label
             self._accuracy_of(label).update(logits[rows].argmax(1), targets[rows])
@@ -186,8 +189,8 @@ class CRWNModule(LightningModule):
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         stored = checkpoint["crwn"]
         check_version("this Lightning checkpoint", stored["format_version"], FORMAT_VERSION)
-        order_tasks(self.model, stored["tasks"])
         self.model.metadata = stored["metadata"]
+        order_tasks(self.model, stored["tasks"])
 
     @property
     def _stream(self) -> StreamDataModule | None:

@@ -26,8 +26,8 @@ def fit_stream(
         datamodule.position = position
         arguments = {"devices": 1, "enable_model_summary": False, **trainer_args}
         if not {"max_steps", "max_epochs"} & arguments.keys():
-            steps = module.recipe.steps
-            arguments["max_steps"] = steps * len(datamodule.task_labels) if steps else -1
+            steps, tasks = module.recipe.steps, max(len(datamodule.task_labels), len(datamodule.experiences))
+            arguments["max_steps"] = steps * tasks if steps else -1
             arguments["max_epochs"] = module.recipe.epochs or -1
         if callable(arguments.get("callbacks")):
             arguments["callbacks"] = arguments["callbacks"]()

@@ -1,103 +1,194 @@
 """A frozen network in front of a model."""
 
-from collections.abc import Iterator, Sequence
+import dataclasses
+import os
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
-from contextvars import ContextVar
+from pathlib import Path
+from typing import Any, TypedDict
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
+from crwn_avalanche.data.feature_store import FeatureStore, image_keys
 from crwn_avalanche.data.preprocessing import Preprocessing
-from crwn_avalanche.errors import CRWNError
-from crwn_avalanche.seeding import seeded
+from crwn_avalanche.digests import tensors_digest
+from crwn_avalanche.errors import CRWNError, check_choice
+from crwn_avalanche.models.encoders.base import exporting
+from crwn_avalanche.models.networks import describe_network, open_network, stored_view
+from crwn_avalanche.seeding import using_threads
 
-_download = ContextVar("download", default=True)
-_CHUNK_PIXELS = 32 * 224 * 224
+# On a CPU, eight images of 224 px at a time are the fastest: their activations stay in the cache.
+_CPU_PIXELS, _GPU_PIXELS = 8 * 224 * 224, 128 * 224 * 224
 
 
-@contextmanager
-def without_download() -> Iterator[None]:
-    """Build timm backbones without their weights, for a checkpoint that is about to supply them."""
-    token = _download.set(False)
-    try:
-        yield
-    finally:
-        _download.reset(token)
+class BackboneOptions(TypedDict, total=False):
+    """What every model takes to put a frozen network in front of itself. ``ContinualModel`` describes them."""
+
+    backbone: nn.Module | str | Path | None
+    backbone_size: int | None
+    backbone_crop: bool | float | None
+    backbone_output: str
+    backbone_precision: str
 
 
 class Backbone(nn.Module):
     """Turns ``(batch, *input_shape)`` into flat features and never trains, batch statistics included.
 
-    A module gets the model's inputs as they are. A timm model, given by name, loses its classifier and gets
-    images as it was trained on them: in colour, at its own size and with its own normalisation.
+    Features are looked up in the feature store, and added to it within ``storing``.
+
+    Attributes:
+        widths: The features are these many from each of the network's outputs, side by side.
+        seconds: The time that the network has run for.
     """
 
-    def __init__(self, network: nn.Module | str, input_shape: Sequence[int]) -> None:
+    def __init__(
+        self,
+        network: nn.Module | str | Path,
+        input_shape: Sequence[int],
+        size: int | None = None,
+        crop: bool | float | None = None,
+        output: str = "pooled",
+        precision: str = "auto",
+    ) -> None:
         super().__init__()
-        self.expects: Preprocessing | None = None
-        if isinstance(network, str):
-            network, self.expects = _timm_model(network, input_shape)
-        if not isinstance(network, nn.Module):
-            raise CRWNError(f"backbone must be an nn.Module or the name of a timm model, not {network!r}")
-        self.network = network
-        self.eval()
-        device = next((parameter.device for parameter in network.parameters()), None)
-        try:
-            self.output_shape = tuple(self(torch.zeros(2, *input_shape, device=device)).shape[1:])
-        except RuntimeError as error:
+        check_choice("backbone_output", output, ("pooled", "blocks"))
+        check_choice("backbone_precision", precision, ("auto", "float32", "bfloat16"))
+        self.name = type(network).__name__ if isinstance(network, nn.Module) else str(network)
+        self.name = Path(self.name).name if Path(self.name).is_absolute() else self.name
+        self.source = open_network(network, size)
+        if self.source.view is None and (size, crop) != (None, None):
             raise CRWNError(
-                f"the backbone cannot take inputs of shape {tuple(input_shape)}: {error}"
+                "backbone_size and backbone_crop need a named network: a module gets inputs as they are"
+            )
+        if self.source.view is not None:
+            if len(input_shape) != 3 or input_shape[0] not in (1, 3):
+                raise CRWNError(
+                    f"{self.name} takes grey or RGB images, not inputs of shape {tuple(input_shape)}"
+                )
+            self.source = dataclasses.replace(self.source, view=self.source.view.overridden(size, crop))
+        self.network, self.input_shape = self.source.module, tuple(input_shape)
+        self.wanted_precision, self.seconds, self._storing = precision, 0.0, False
+        self.eval()
+        try:
+            self.widths = [part.shape[1] for part in self._probe()][: 1 if output == "pooled" else None]
+        except (RuntimeError, ValueError, AssertionError) as error:
+            raise CRWNError(
+                f"the backbone cannot take inputs of shape {self.input_shape}: {error}"
             ) from error
+        self.output_shape = (sum(self.widths),)
         self.requires_grad_(False)
+        self._identity: str | None = self._identify()
 
     def train(self, mode: bool = True) -> "Backbone":
         return super().train(False)
 
+    @property
+    def precision(self) -> str:
+        """bfloat16 features lose no accuracy, and come twice as fast where the processor has that type."""
+        if self.wanted_precision != "auto":
+            return self.wanted_precision
+        return "bfloat16" if self.source.view is not None and _has_bfloat16(self._device) else "float32"
+
+    def describe(self) -> dict[str, Any] | None:
+        """What a checkpoint needs besides the weights, as JSON values."""
+        description = describe_network(self.source)
+        return description and {**description, "precision": self.wanted_precision}
+
+    def restore(self, description: Mapping[str, Any] | None) -> None:
+        """A stored model keeps the preprocessing that it was trained with, whatever the network's config says now."""
+        if self.source.view is not None:
+            self.source = dataclasses.replace(self.source, view=stored_view(self.source, description))
+            self.wanted_precision = description["precision"] if description else "float32"
+
+    @contextmanager
+    def storing(self) -> Iterator[None]:
+        """For images that will come again. Random augmentations, or a stranger's photographs, would not."""
+        before, self._storing = self._storing, True
+        try:
+            yield
+        finally:
+            self._storing = before
+
     @torch.no_grad()
     def forward(self, x: Tensor, preprocessing: Preprocessing | None = None) -> Tensor:
         """``preprocessing`` is what ``x`` went through. Where that is unknown, its values are left alone."""
-        if self.expects is None:
-            return self._features(x)
-        if preprocessing and preprocessing.pixels:
-            x = self.expects.normalise(preprocessing.restore(x).expand(-1, self.expects.shape[0], -1, -1))
-        if torch.compiler.is_compiling():  # a graph for any batch size cannot count chunks
-            return self._features(x)
-        # Batches are sized for small inputs; enlarged, a whole one would need gigabytes.
-        step = max(1, _CHUNK_PIXELS // (self.expects.shape[1] * self.expects.shape[2]))
-        return torch.cat([self._features(chunk) for chunk in x.split(step)])
+        pixels = self.source.view is not None and preprocessing is not None and preprocessing.pixels
+        if preprocessing is not None and pixels:
+            x = preprocessing.restore(x)
+        # A graph for any batch size can neither count chunks nor look anything up.
+        if exporting() or torch.compiler.is_compiling() or x.shape[0] == 0:
+            return torch.cat(self._read(x, pixels), 1)[:, : self.output_shape[0]]
+        about = {"network": self.name, "precision": self.precision}
+        if self.source.view is not None:
+            about["size"] = " × ".join(map(str, self.source.view.shape[1:]))
+        self._identity = self._identity or self._identify()
+        view = self.source.view and dataclasses.asdict(self.source.view)
+        settings = [self._identity, view, list(x.shape[1:]), pixels, self.precision]
+        store, keys = FeatureStore.of(tensors_digest({}, settings)), image_keys(x)
+        known = store.get(keys)
+        missing = {key: row for row, key in enumerate(keys) if key not in known}
+        if missing:
+            new = dict(zip(missing, self._compute(x[list(missing.values())], pixels).cpu(), strict=True))
+            if self._storing:
+                store.put(new, about)
+            known.update(new)
+        return torch.stack([known[key][: self.output_shape[0]] for key in keys]).to(x.device, x.dtype)
 
-    def _features(self, x: Tensor) -> Tensor:
-        if self.expects is not None:
-            channels, *size = self.expects.shape
-            x = F.interpolate(x, size=size, mode="bilinear").expand(-1, channels, -1, -1)
-        features = self.network(x)
-        if not isinstance(features, Tensor) or features.ndim < 2 or features.shape[0] != x.shape[0]:
-            raise CRWNError(
-                "the backbone must return one tensor with a row of features for each input. "
-                "Wrap it in a module that picks them from its output."
-            )
-        return features.flatten(1)
+    def _compute(self, x: Tensor, pixels: bool) -> Tensor:
+        def features(chunk: Tensor) -> Tensor:
+            rough = self.precision == "bfloat16"
+            with torch.no_grad(), torch.autocast(x.device.type, torch.bfloat16, enabled=rough):
+                return torch.cat([part.float() for part in self._read(chunk, pixels)], 1)
+
+        start, view = time.perf_counter(), self.source.view
+        if view is None:  # a user's module may keep state that threads would share
+            parts = [features(x)]
+        elif x.is_cpu:
+            # A thread for each chunk beats all threads on one, and gives the same bits on any number of cores.
+            with using_threads(1), ThreadPoolExecutor(cores()) as pool:
+                parts = list(
+                    pool.map(features, x.split(max(1, _CPU_PIXELS // (view.shape[1] * view.shape[2]))))
+                )
+        else:
+            parts = list(map(features, x.split(max(1, _GPU_PIXELS // (view.shape[1] * view.shape[2])))))
+        self.seconds += time.perf_counter() - start
+        return torch.cat(parts)
+
+    def _read(self, x: Tensor, pixels: bool) -> list[Tensor]:
+        if self.source.view is not None:
+            x = self.source.view(x, pixels)
+            x = x if exporting() else x.contiguous(memory_format=torch.channels_last)
+        return self.source.read(self.network, x)
+
+    @torch.no_grad()
+    def _probe(self) -> list[Tensor]:
+        ramp = torch.linspace(0, 1, 2 * torch.Size(self.input_shape).numel()).view(2, *self.input_shape)
+        return self._read(ramp.to(self._device), pixels=False)
+
+    def _identify(self) -> str:
+        """A module of the user's has no name that stands for its code, so it is also known by what it does."""
+        if self.source.view is not None:
+            return tensors_digest(self.network.state_dict(), None)
+        return tensors_digest({**self.network.state_dict(), "": self._probe()[0]}, repr(self.network))
+
+    @property
+    def _device(self) -> torch.device:
+        return next((parameter.device for parameter in self.network.parameters()), torch.device("cpu"))
+
+    def _load_from_state_dict(self, *args: Any, **kwargs: Any) -> None:
+        self._identity = None
+        super()._load_from_state_dict(*args, **kwargs)
 
 
-def _timm_model(name: str, input_shape: Sequence[int]) -> tuple[nn.Module, Preprocessing]:
-    try:
-        import timm
-    except ImportError:
-        raise CRWNError(f"the backbone {name!r} needs timm: pip install timm") from None
-    if len(input_shape) != 3 or input_shape[0] not in (1, 3):
-        raise CRWNError(f"a timm backbone takes grey or RGB images, not inputs of shape {tuple(input_shape)}")
-    # timm's registry knows its own models' architectures, so rebuilding one needs no network.
-    known = name.removeprefix("hf-hub:").removeprefix("hf_hub:").removeprefix("timm/")
-    if not timm.is_model(known):
-        raise CRWNError(
-            f"timm has no model called {name!r}. Use a name from timm.list_pretrained(), such as "
-            "'timm/resnet18.a1_in1k', or pass an nn.Module."
-        )
-    try:
-        with seeded(0):  # its first weights are drawn from the global generator
-            network = timm.create_model(known, pretrained=_download.get(), num_classes=0)
-    except Exception as error:  # an unknown tag, or any of the hub client's own errors
-        raise CRWNError(f"cannot get the weights of the backbone {name!r}: {error}") from error
-    config = timm.data.resolve_model_data_config(network)
-    return network, Preprocessing(tuple(config["input_size"]), tuple(config["mean"]), tuple(config["std"]))
+def cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def _has_bfloat16(device: torch.device) -> bool:
+    if device.type == "cuda":
+        return torch.cuda.get_device_capability(device)[0] >= 8
+    # Without these instructions torch emulates the type, which is slower than float32.
+    return device.type == "cpu" and getattr(torch.cpu, "_is_avx512_bf16_supported", bool)()

@@ -2,7 +2,9 @@
 
 import inspect
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -26,9 +28,20 @@ class ContinualModel(TaskModule):
     and train on every task, unless ``shared_parameters`` says otherwise. A parameter whose ``requires_grad``
     is false is frozen, and a module of such parameters stays in evaluation mode.
 
+    Args:
+        input_shape: The shape of one input.
+        num_classes: The outputs.
+        seed: Decides the fixed weights and each task's start.
+        backbone: A frozen network in front: a name of timm's or Hugging Face's, a folder, or a module.
+        backbone_size: The side of the images that a named network gets, in place of its own.
+        backbone_crop: False gives it the whole image; a number, that share of each side. By default its own.
+        backbone_output: ``pooled``, its usual features, or ``blocks``: those and summaries of its last blocks.
+        backbone_precision: ``float32``, ``bfloat16``, or ``auto``: bfloat16 where the processor has it.
+
     Attributes:
         independent_tasks: Whether a task's result is the same whatever else is learned, in any order.
         needs_task_labels: False for a model that treats all tasks alike.
+        can_have_heads: Whether such a model gives each task a last layer when ``catalog.heads`` is set.
         costly_encoding: Whether ``encode`` is dear enough that training should keep its results.
         default_recipe: How the method is trained unless the user says otherwise.
         arguments: What the constructor was given, from which a checkpoint builds the model again.
@@ -39,6 +52,7 @@ class ContinualModel(TaskModule):
 
     independent_tasks: bool = True
     needs_task_labels: bool = True
+    can_have_heads: bool = False
     costly_encoding: bool = False
     default_recipe: Recipe = Recipe()
     arguments: dict[str, Any]
@@ -60,7 +74,11 @@ class ContinualModel(TaskModule):
         num_classes: int = 10,
         *,
         seed: int = 0,
-        backbone: nn.Module | str | None = None,
+        backbone: nn.Module | str | Path | None = None,
+        backbone_size: int | None = None,
+        backbone_crop: bool | float | None = None,
+        backbone_output: str = "pooled",
+        backbone_precision: str = "auto",
     ) -> None:
         super().__init__()
         self.input_shape = tuple(input_shape) if isinstance(input_shape, Iterable) else (input_shape,)
@@ -75,7 +93,8 @@ class ContinualModel(TaskModule):
         self.held: list[Tensor] = []
         # torch refuses an optimiser without parameters, and users build theirs before the first task.
         self.placeholder = nn.Parameter(torch.empty(0), requires_grad=False)
-        self.backbone = None if backbone is None else Backbone(backbone, self.input_shape)
+        options = backbone_size, backbone_crop, backbone_output, backbone_precision
+        self.backbone = None if backbone is None else Backbone(backbone, self.input_shape, *options)
         self.feature_shape = self.input_shape if self.backbone is None else self.backbone.output_shape
         self.in_features = math.prod(self.feature_shape)
         if self.backbone is not None:
@@ -107,7 +126,7 @@ class ContinualModel(TaskModule):
 
     def shared_parameters(self) -> list[nn.Parameter]:
         """The parameters outside the tasks that may train now."""
-        own = ("tasks.", "router.", "backbone.", "placeholder")
+        own = ("tasks.", "router.", "placeholder")
         return [parameter for name, parameter in self.named_parameters() if not name.startswith(own)]
 
     def finish_task(self, label: int) -> None:
@@ -133,11 +152,26 @@ class ContinualModel(TaskModule):
     @property
     def takes_task_labels(self) -> bool:
         """Whether a caller that has task labels should give them."""
-        return self.needs_task_labels and self.router is None
+        return (self.needs_task_labels or self.catalog.scenario == "task") and self.router is None
 
     @property
     def catalog(self) -> TaskCatalog:
         return TaskCatalog(self)
+
+    def named_parameters(
+        self, prefix: str = "", *args: Any, **kwargs: Any
+    ) -> Iterator[tuple[str, nn.Parameter]]:
+        """Without the backbone's: plugins such as EWC would copy and penalise its millions at every step."""
+        frozen = f"{prefix}.backbone." if prefix else "backbone."
+        return (
+            pair
+            for pair in super().named_parameters(prefix, *args, **kwargs)
+            if not pair[0].startswith(frozen)
+        )
+
+    def storing(self) -> AbstractContextManager:
+        """Within this, what a backbone computes is kept in the feature store."""
+        return nullcontext() if self.backbone is None else self.backbone.storing()
 
     def train(self, mode: bool = True) -> "ContinualModel":
         super().train(mode)
@@ -196,7 +230,8 @@ class ContinualModel(TaskModule):
     def forward(self, x: Tensor, task_labels: Tensor | int | None = None) -> Tensor:
         """Logits ``(batch, classes)``, given one task label for the batch or one for each input.
 
-        A task that has not been learned gets logits of zero. Without labels the router decides.
+        A task that has not been learned gets logits of zero. Without labels the router decides. In the task
+        scenario, classes that are not the task's get a logit of -10,000.
         """
         if task_labels is None and self.router is not None:
             return self.router(self, x)
@@ -204,7 +239,7 @@ class ContinualModel(TaskModule):
 
     def classify(self, features: Tensor, task_labels: Tensor | int | None) -> Tensor:
         """``forward`` from the result of ``encode``."""
-        if not self.needs_task_labels:
+        if not self.needs_task_labels and (task_labels is None or not self.catalog.masks_by_task):
             return self.forward_task(features, None)
         if task_labels is None:
             if len(self.tasks) > 1:
@@ -229,13 +264,14 @@ class ContinualModel(TaskModule):
         return torch.cat(parts)[torch.cat(rows).argsort()]
 
     def _logits(self, features: Tensor, label: int) -> Tensor:
-        if not self.has_task(label):
+        if not self.needs_task_labels or self.has_task(label):
+            logits = self.forward_task(features, self.task(label) if self.needs_task_labels else None)
+        else:
             logits = self.placeholder.new_zeros(len(features), self.num_classes)
             if self.training and not self.tasks and torch.is_grad_enabled():
                 logits.requires_grad_().register_hook(_refuse_training)
-                return logits.clone()  # no leaf, which could not be changed in place
-            return logits
-        return self.forward_task(features, self.task(label))
+                logits = logits.clone()  # no leaf, which could not be changed in place
+        return self.catalog.restrict(logits, label) if self.catalog.masks_by_task else logits
 
     def _prepare_task(self, label: int, stored: Mapping[str, Tensor]) -> None:
         self.add_task(label)

@@ -5,7 +5,9 @@ from collections.abc import Sequence
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from typing_extensions import Unpack
 
+from crwn_avalanche.models.backbone import BackboneOptions
 from crwn_avalanche.models.base import ContinualModel
 from crwn_avalanche.models.layers import layer_shapes, signs, through_layers
 from crwn_avalanche.models.tasks import TaskState
@@ -28,8 +30,9 @@ class BatchEnsembleNet(ContinualModel):
         width: int = 256,
         depth: int = 2,
         seed: int = 0,
+        **options: Unpack[BackboneOptions],
     ) -> None:
-        super().__init__(input_shape, num_classes, seed=seed)
+        super().__init__(input_shape, num_classes, seed=seed, **options)
         self.shapes = layer_shapes(self.in_features, width, depth, num_classes)
         draws = self.generator("weights")
         kaiming = [torch.randn(shape, generator=draws) * (2 / shape[1]) ** 0.5 for shape in self.shapes]

@@ -3,13 +3,15 @@
 import dataclasses
 import re
 import unicodedata
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from crwn_avalanche.data.preprocessing import Preprocessing
 from crwn_avalanche.errors import CRWNError, suggest
+from crwn_avalanche.recipes import RULED_OUT
 
 if TYPE_CHECKING:
     from crwn_avalanche.models.base import ContinualModel
@@ -32,8 +34,23 @@ class Task:
     class_names: list[str] | None = None
 
 
+def _entry(key: str) -> Any:
+    def put(catalog: "TaskCatalog", value: object) -> None:
+        catalog._stored.pop(key, None)
+        catalog._stored.update({key: value} if value else {})
+
+    return property(lambda catalog: catalog._stored.get(key), put)
+
+
 class TaskCatalog:
     """The only reader and writer of ``model.metadata``, which holds the catalog as the JSON that is stored."""
+
+    # The scenario that binds training and evaluation. None is the rule of format 1: every output may answer.
+    scenario: str | None = _entry("scenario")
+    # The scenario that the model's results amount to, also where none binds it.
+    protocol: str | None = _entry("protocol")
+    # Whether a network that all tasks share has a last layer for each.
+    heads: bool | None = _entry("heads")
 
     def __init__(self, model: "ContinualModel") -> None:
         self._model, self._stored = model, model.metadata
@@ -113,5 +130,20 @@ class TaskCatalog:
         labels = self._model.task_labels if label is None else [label]
         absent = torch.full((self._model.num_classes,), bool(labels))
         for each in labels:
-            absent[self[each].classes or slice(None)] = False
+            classes = self[each].classes  # a model that grows learns of a class before it has its output
+            absent[[c for c in classes if c < len(absent)] if classes else slice(None)] = False
         return absent
+
+    @property
+    def masks_by_task(self) -> bool:
+        """Whether a task answers among its own classes alone, in the loss as in evaluation."""
+        return self.scenario == "task" or (self.scenario == "class" and self._model.needs_task_labels)
+
+    def restrict(self, logits: Tensor, label: int | None) -> Tensor:
+        """``logits`` with the ``absent`` outputs ruled out. Outputs that are no classes are left alone."""
+        absent = F.pad(self.absent(label), (0, logits.shape[1] - self._model.num_classes))
+        return logits.masked_fill(absent.to(logits.device), RULED_OUT)
+
+    def among_seen(self, logits: Tensor) -> Tensor:
+        """For evaluation: in the class scenario, a model chooses among the classes seen so far."""
+        return self.restrict(logits, None) if self.scenario == "class" else logits

@@ -6,8 +6,10 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from typing_extensions import Unpack
 
 from crwn_avalanche.errors import CRWNError, NotApplicable, check_memory, check_number
+from crwn_avalanche.models.backbone import BackboneOptions
 from crwn_avalanche.models.base import ContinualModel
 from crwn_avalanche.models.encoders import count_units, make_encoder
 from crwn_avalanche.models.guard import Guard
@@ -90,16 +92,17 @@ class ClosedFormNet(ContinualModel):
         encoder: str = "pooled",
         ridge: float = 30.0,
         seed: int = 0,
-        backbone: nn.Module | str | None = None,
+        **options: Unpack[BackboneOptions],
     ) -> None:
-        super().__init__(input_shape, num_classes, seed=seed, backbone=backbone)
+        super().__init__(input_shape, num_classes, seed=seed, **options)
         check_number("ridge", ridge)
         self.ridge = ridge
         self.units = count_units(self.feature_shape, expansion, units)
         # Solving holds four such matrices: the old sums, the new, the system and its factor.
         check_memory(f"the Gram matrix of {self.units:,} units", 4 * 8 * self.units**2)
         self.encoder = make_encoder(encoder, self.feature_shape, self.units, self.generator("encoder"))
-        self.costly_encoding = False  # one pass has no use for kept features, which would grow with the data
+        # One pass has no use for an encoder's wide features, so only a backbone's are kept.
+        self.costly_encoding = self.backbone is not None
         self.sums = self.new_sums()
         self.register_buffer("readout", torch.zeros(num_classes, self.units))
 

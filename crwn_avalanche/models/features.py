@@ -1,5 +1,7 @@
 """Keeping the results of a costly encoder, so that an image is encoded once and not once an epoch."""
 
+import math
+import sys
 import tempfile
 import weakref
 from collections.abc import Sequence
@@ -8,8 +10,10 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
+from tqdm import tqdm
 
 from crwn_avalanche.errors import memory_bytes
+from crwn_avalanche.models.backbone import cores
 from crwn_avalanche.models.base import ContinualModel
 from crwn_avalanche.models.guard import Guard
 
@@ -45,7 +49,7 @@ class FeatureCache:
         return features.index_select(0, rows.to(features.device)).to(model.device, non_blocking=True)
 
     def logits(self, model: ContinualModel, batch: Sequence[Tensor], task_labels: Any) -> Tensor:
-        if model.costly_encoding and task_labels is not None:
+        if model.costly_encoding and (task_labels is not None or model.router is None):
             return model.classify(self.encode(model, batch), task_labels)
         return model(batch[0], task_labels)
 
@@ -60,14 +64,22 @@ class FeatureCache:
 def _encode_all(model: ContinualModel, data: Any) -> Tensor:
     """In chunks that never vary, so that an image's features do not depend on the batch it is wanted in."""
     features, guard = torch.empty(0), Guard()
-    for start in range(0, len(data), _CHUNK):
-        rows = torch.arange(start, min(start + _CHUNK, len(data)), device=model.device)
-        x = data.inputs(rows).to(model.device)
-        guard.inputs(x)
-        chunk = model.encode(x)
-        if not start:
-            features = _allocate(len(data), chunk)
-        features[start : start + _CHUNK] = chunk
+    step = _CHUNK if model.backbone is None else _CHUNK * math.ceil(cores() / 8)
+    pause = 0.5 if sys.stderr.isatty() else 60  # a log gets a line a minute
+    bar = tqdm(
+        desc="encoding", total=len(data), unit=" images", delay=4 * pause, mininterval=pause, leave=False
+    )
+    with bar, model.storing():
+        for start in range(0, len(data), step):
+            x = data.inputs(torch.arange(start, min(start + step, len(data)), device=model.device)).to(
+                model.device
+            )
+            guard.inputs(x)
+            chunk = model.encode(x)
+            if not start:
+                features = _allocate(len(data), chunk)
+            features[start : start + step] = chunk
+            bar.update(len(x))
     guard.settle()
     return features
 

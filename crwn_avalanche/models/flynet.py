@@ -4,8 +4,10 @@ from collections.abc import Sequence
 
 import torch
 from torch import Tensor, nn
+from typing_extensions import Unpack
 
 from crwn_avalanche.errors import check_choice, check_memory
+from crwn_avalanche.models.backbone import BackboneOptions
 from crwn_avalanche.models.base import ContinualModel
 from crwn_avalanche.models.encoders import count_units, make_encoder
 from crwn_avalanche.models.tasks import TaskState
@@ -42,9 +44,9 @@ class FlyNet(ContinualModel):
         encoder: str = "paper",
         start: str | None = None,
         seed: int = 0,
-        backbone: nn.Module | str | None = None,
+        **options: Unpack[BackboneOptions],
     ) -> None:
-        super().__init__(input_shape, num_classes, seed=seed, backbone=backbone)
+        super().__init__(input_shape, num_classes, seed=seed, **options)
         self.start = start if start is not None else "random" if encoder == "paper" else "zero"
         check_choice("start", self.start, ("random", "zero"))
         self.units = count_units(self.feature_shape, expansion, units)

@@ -5,8 +5,10 @@ from collections.abc import Sequence
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from typing_extensions import Unpack
 
 from crwn_avalanche.errors import check_int, check_memory, check_number
+from crwn_avalanche.models.backbone import BackboneOptions
 from crwn_avalanche.models.base import ContinualModel
 from crwn_avalanche.models.encoders.sparse import paper_encoder
 from crwn_avalanche.models.layers import uniform
@@ -70,7 +72,6 @@ class GSH(_Hashing):
         hash_size: The rows ``p`` of the hash ``B``.
         readout_penalty: ``λ1`` in the loss term ``λ1 ‖A‖²``.
         hash_penalty: ``λ2`` in the loss term ``λ2 ‖B‖²``.
-        backbone: A frozen module, or the name of a timm model, in front.
     """
 
     independent_tasks = False
@@ -86,9 +87,9 @@ class GSH(_Hashing):
         readout_penalty: float = 1e-3,
         hash_penalty: float = 1e-3,
         seed: int = 0,
-        backbone: nn.Module | str | None = None,
+        **options: Unpack[BackboneOptions],
     ) -> None:
-        super().__init__(input_shape, num_classes, seed=seed, backbone=backbone)
+        super().__init__(input_shape, num_classes, seed=seed, **options)
         check_number("readout_penalty", readout_penalty, zero=True)
         self._build(expansion, hash_size, hash_penalty)
         self.readout_penalty = readout_penalty
@@ -115,7 +116,6 @@ class TGSH(_Hashing):
         expansion: Units of the random layer for each input value.
         hash_size: The rows ``p`` of each hash ``Bᵗ``.
         hash_penalty: ``λ`` in the loss term ``λ ‖Bᵗ‖²``.
-        backbone: A frozen module, or the name of a timm model, in front.
     """
 
     def __init__(
@@ -127,9 +127,9 @@ class TGSH(_Hashing):
         hash_size: int = 32,
         hash_penalty: float = 1e-3,
         seed: int = 0,
-        backbone: nn.Module | str | None = None,
+        **options: Unpack[BackboneOptions],
     ) -> None:
-        super().__init__(input_shape, num_classes, seed=seed, backbone=backbone)
+        super().__init__(input_shape, num_classes, seed=seed, **options)
         self._build(expansion, hash_size, hash_penalty)
         self.register_buffer("readout", self._draw_readout())
 

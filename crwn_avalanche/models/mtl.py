@@ -1,11 +1,13 @@
 """Ordinary dense networks: one for each task, or one for all."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from typing_extensions import Unpack
 
+from crwn_avalanche.models.backbone import BackboneOptions
 from crwn_avalanche.models.base import ContinualModel
 from crwn_avalanche.models.layers import layer_shapes, through_layers, uniform
 from crwn_avalanche.models.tasks import TaskState
@@ -27,11 +29,12 @@ class MTLNet(ContinualModel):
         width: int = 256,
         depth: int = 2,
         seed: int = 0,
+        **options: Unpack[BackboneOptions],
     ) -> None:
-        super().__init__(input_shape, num_classes, seed=seed)
+        super().__init__(input_shape, num_classes, seed=seed, **options)
         self.shapes = layer_shapes(self.in_features, width, depth, num_classes)
 
-    def make_task(self, generator: torch.Generator) -> nn.Module:
+    def make_task(self, generator: torch.Generator) -> TaskState:
         return TaskState(
             **{f"layer{i}": nn.Parameter(uniform(shape, generator)) for i, shape in enumerate(self.shapes)}
         )
@@ -42,10 +45,14 @@ class MTLNet(ContinualModel):
 
 @register("model")
 class MLP(MTLNet):
-    """One network that all tasks share, and that ignores task labels: for joint training and ``Naive``."""
+    """One network that all tasks share: for joint training, ``Naive`` and Avalanche's other strategies.
+
+    It ignores task labels, except in the task scenario. There each task answers among its own classes, and
+    where tasks share classes, each has a last layer of its own.
+    """
 
     independent_tasks = False
-    needs_task_labels = False
+    can_have_heads = True
 
     def __init__(
         self,
@@ -55,12 +62,30 @@ class MLP(MTLNet):
         width: int = 256,
         depth: int = 2,
         seed: int = 0,
+        **options: Unpack[BackboneOptions],
     ) -> None:
-        super().__init__(input_shape, num_classes, width=width, depth=depth, seed=seed)
-        self.weights: nn.Module = super().make_task(self.generator("weights"))
+        super().__init__(input_shape, num_classes, width=width, depth=depth, seed=seed, **options)
+        self.weights: TaskState = super().make_task(self.generator("weights"))
 
-    def make_task(self, generator: torch.Generator) -> nn.Module:
-        return TaskState()
+    @property
+    def needs_task_labels(self) -> bool:  # type: ignore[override]
+        return bool(self.catalog.heads)
+
+    def make_task(self, generator: torch.Generator) -> TaskState:
+        return TaskState(
+            **{"head": nn.Parameter(uniform(self.shapes[-1], generator))} if self.catalog.heads else {}
+        )
+
+    def shared_parameters(self) -> list[nn.Parameter]:
+        """With the earlier tasks' heads, which replay has to keep in step with the layers below them."""
+        return [*super().shared_parameters(), *self.tasks.parameters()]
 
     def forward_task(self, features: Tensor, task: TaskState | None) -> Tensor:
-        return super().forward_task(features, self.weights)  # type: ignore[arg-type]
+        layers = [self.weights[f"layer{i}"] for i in range(len(self.shapes))]
+        if task is not None and self.catalog.heads:
+            layers[-1] = task.head
+        return through_layers(features, len(layers), lambda i, x: F.linear(x, layers[i]))
+
+    def _prepare_task(self, label: int, stored: Mapping[str, Tensor]) -> None:
+        self.catalog.heads = "head" in stored
+        super()._prepare_task(label, stored)

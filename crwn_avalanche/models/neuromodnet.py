@@ -5,7 +5,9 @@ from collections.abc import Sequence
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from typing_extensions import Unpack
 
+from crwn_avalanche.models.backbone import BackboneOptions
 from crwn_avalanche.models.base import ContinualModel
 from crwn_avalanche.models.layers import layer_shapes, through_layers, uniform
 from crwn_avalanche.models.tasks import TaskState
@@ -19,7 +21,6 @@ class NeuroModNet(ContinualModel):
     Args:
         width: Units in each hidden layer.
         depth: Hidden layers.
-        backbone: A frozen module, or the name of a timm model, in front.
     """
 
     def __init__(
@@ -30,9 +31,9 @@ class NeuroModNet(ContinualModel):
         width: int = 256,
         depth: int = 2,
         seed: int = 0,
-        backbone: nn.Module | str | None = None,
+        **options: Unpack[BackboneOptions],
     ) -> None:
-        super().__init__(input_shape, num_classes, seed=seed, backbone=backbone)
+        super().__init__(input_shape, num_classes, seed=seed, **options)
         self.shapes = layer_shapes(self.in_features, width, depth, num_classes)
         draws = self.generator("weights")
         self.weights = TaskState(

@@ -5,8 +5,10 @@ from collections.abc import Sequence
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from typing_extensions import Unpack
 
 from crwn_avalanche.errors import check_choice, check_memory
+from crwn_avalanche.models.backbone import BackboneOptions
 from crwn_avalanche.models.base import ContinualModel
 from crwn_avalanche.models.layers import layer_shapes, signs, through_layers
 from crwn_avalanche.models.tasks import TaskState
@@ -34,8 +36,9 @@ class PSPNet(ContinualModel):
         depth: int = 2,
         context: str = "orthogonal",
         seed: int = 0,
+        **options: Unpack[BackboneOptions],
     ) -> None:
-        super().__init__(input_shape, num_classes, seed=seed)
+        super().__init__(input_shape, num_classes, seed=seed, **options)
         check_choice("context", context, ("orthogonal", "binary"))
         self.binary = context == "binary"
         self.shapes = layer_shapes(self.in_features, width, depth, num_classes)

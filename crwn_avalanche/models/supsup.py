@@ -7,8 +7,10 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from typing_extensions import Unpack
 
 from crwn_avalanche.errors import CRWNError, check_int
+from crwn_avalanche.models.backbone import BackboneOptions
 from crwn_avalanche.models.base import ContinualModel
 from crwn_avalanche.models.layers import layer_shapes, signs, through_layers, uniform
 from crwn_avalanche.models.tasks import TaskState, task_key
@@ -38,8 +40,9 @@ class SupSupNet(ContinualModel):
         depth: int = 2,
         extra_outputs: int = 0,
         seed: int = 0,
+        **options: Unpack[BackboneOptions],
     ) -> None:
-        super().__init__(input_shape, num_classes, seed=seed)
+        super().__init__(input_shape, num_classes, seed=seed, **options)
         check_int("extra_outputs", extra_outputs, 0)
         self.shapes = layer_shapes(self.in_features, width, depth, num_classes + extra_outputs)
         draws = self.generator("weights")

@@ -77,6 +77,11 @@ class _OrderOf(Order):
         return (torch.tensor(rows, device=device) for rows in self.loader._get_loader().batch_sampler)
 
 
+def is_fixed(dataset: Any) -> bool:
+    """Whether the examples are known, without reading any, to be the same each time."""
+    return _sliceable(dataset) is not None
+
+
 def _sliceable(dataset: Any) -> Selection | None:
     if set(extra_columns(dataset)) - {"targets_task_labels"} or dataset.collate_fn is not default_collate:
         return None

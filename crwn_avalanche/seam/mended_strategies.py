@@ -9,6 +9,7 @@ from avalanche.training import supervised
 from torch import Tensor, nn
 
 from crwn_avalanche.errors import CRWNError
+from crwn_avalanche.seam.saved_datasets import dataset_bytes
 
 
 class _Cumulative(supervised.Cumulative):
@@ -25,6 +26,7 @@ class _Cumulative(supervised.Cumulative):
                 raise CRWNError("a resumed Cumulative needs the benchmark that it began with, in its order")
             self.dataset = concat_datasets([earlier.dataset for earlier in whole[:learned]])
         super().train_dataset_adaptation(**kwargs)
+        self.unsaved_bytes = dataset_bytes(self.dataset, self.model.catalog.preprocessing)
 
     def _budget_tasks(self) -> int:
         """It bounds the other methods, so it gets the steps that they have had for the same examples."""

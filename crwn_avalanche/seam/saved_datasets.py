@@ -4,7 +4,8 @@ from typing import Any
 
 import torch
 
-from crwn_avalanche.seam.datasets import TensorTask, as_avalanche, batches_of, extra_columns
+from crwn_avalanche.data.preprocessing import Preprocessing
+from crwn_avalanche.seam.datasets import TensorTask, as_avalanche, batches_of, extra_columns, is_fixed
 from crwn_avalanche.seeding import seeded
 from crwn_avalanche.storage.objects import Unsaveable
 
@@ -13,6 +14,8 @@ _LARGEST = 2**30
 
 def draws_at_random(dataset: Any) -> bool:
     """Whether an example is another one each time that it is read for training."""
+    if is_fixed(dataset.train()):
+        return False
     readings = []
     for seed in (0, 1):
         with seeded(seed):
@@ -40,3 +43,13 @@ def dataset_to_tensors(dataset: Any) -> list[Any]:
 def tensors_to_dataset(tensors: list[Any]) -> Any:
     x, y, task_labels, *columns = tensors or [torch.empty(0, dtype=torch.long)] * 3
     return as_avalanche(TensorTask(x, y), task_labels.tolist(), **dict(*columns))
+
+
+def dataset_bytes(dataset: Any, preprocessing: Preprocessing | None) -> int:
+    """What keeping the examples takes. Pixels count as one byte each, as in the field's papers."""
+    if not len(dataset):
+        return 0
+    with seeded(0):
+        x, *columns = (column[0] for column in next(iter(batches_of(dataset.eval(), 1))))
+    pixels = x.ndim == 3 and (preprocessing is None or preprocessing.pixels)
+    return len(dataset) * ((x.numel() if pixels else x.nbytes) + sum(column.nbytes for column in columns))

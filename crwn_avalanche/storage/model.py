@@ -10,8 +10,8 @@ import torch
 from torch import Tensor, nn
 
 from crwn_avalanche.errors import CRWNError
-from crwn_avalanche.models.backbone import without_download
 from crwn_avalanche.models.base import ContinualModel
+from crwn_avalanche.models.networks import rebuilding
 from crwn_avalanche.models.router import Router
 from crwn_avalanche.models.tasks import task_of_key
 from crwn_avalanche.registry import registered, with_former_values
@@ -49,7 +49,8 @@ def describe_model(model: ContinualModel) -> dict[str, Any]:
     """What ``build_model`` needs, as JSON values."""
     arguments = {name: _plain(model, name, value) for name, value in model.arguments.items()}
     router = None if model.router is None else model.router.arguments
-    return {"class": _class_name(type(model)), "arguments": arguments, "router": router}
+    network = {} if model.backbone is None else {"network": model.backbone.describe()}
+    return {"class": _class_name(type(model)), "arguments": arguments, "router": router, **network}
 
 
 def build_model(description: dict[str, Any], backbone: nn.Module | None = None) -> ContinualModel:
@@ -61,7 +62,7 @@ def build_model(description: dict[str, Any], backbone: nn.Module | None = None) 
         arguments["backbone"] = backbone
     cls = _model_class(description["class"])
     try:
-        with without_download(), seeded(0):
+        with rebuilding(description.get("network")), seeded(0):
             model = cls(**with_former_values(cls, arguments, inspect.signature(cls.__init__).parameters))
         if description["router"] is not None:
             model.router = Router(**description["router"])
@@ -70,12 +71,14 @@ def build_model(description: dict[str, Any], backbone: nn.Module | None = None) 
             f"the checkpoint's arguments do not fit this {cls.__name__} ({error}). If a newer release "
             "wrote it, upgrade crwn-avalanche."
         ) from error
+    if model.backbone is not None:
+        model.backbone.restore(description.get("network"))
     return model
 
 
 def store_model(model: ContinualModel, checkpoint: Checkpoint) -> dict[str, Any]:
     """One file for each task, one for the fixed tensors and one for the trained shared ones."""
-    trained = {name for name, _ in model.named_parameters() if not name.startswith("backbone.")}
+    trained = {name for name, _ in model.named_parameters()}
     parts: dict[str, dict[str, Tensor]] = {"fixed": {}, "shared": {}}
     for key, tensor in model.state_dict().items():
         label = task_of_key(key)
@@ -89,12 +92,14 @@ def restore_model(model: ContinualModel, stored: dict[str, Any], checkpoint: Che
     state = {key: tensor for name in stored["files"].values() for key, tensor in checkpoint.get(name).items()}
     for label in model.task_labels:
         model.remove_task(label)
+    model.metadata = stored["metadata"]
+    if model.backbone is not None:
+        model.backbone.restore(stored.get("network"))
     try:
         model.load_state_dict(state)
     except RuntimeError as error:
         raise CRWNError(f"the tensors in {checkpoint.folder} do not fit this model: {error}") from None
     order_tasks(model, stored["tasks"])
-    model.metadata = stored["metadata"]
 
 
 def order_tasks(model: ContinualModel, labels: list[int]) -> None:
@@ -110,6 +115,8 @@ def order_tasks(model: ContinualModel, labels: list[int]) -> None:
 def _plain(model: ContinualModel, name: str, value: Any) -> Any:
     if name == "backbone" and isinstance(value, nn.Module):
         return _OWN_MODULE
+    if isinstance(value, Path):
+        return str(value)
     try:
         return json.loads(json.dumps(value, default=lambda number: number.tolist()))
     except AttributeError:

@@ -165,7 +165,8 @@ def _probe(model: ContinualModel, label: int) -> Tensor:
     """The task's answer to two inputs that are the same on every machine."""
     inputs = torch.arange(2 * math.prod(model.input_shape), dtype=torch.float64).square().sin().float()
     with evaluating(model):
-        return model(inputs.reshape(2, *model.input_shape).to(model.device), label).float().cpu().contiguous()
+        features = model.encode(inputs.reshape(2, *model.input_shape).to(model.device))
+        return model.forward_task(features, model.task(label)).float().cpu().contiguous()  # in any scenario
 
 
 def _preprocessing(model: ContinualModel) -> dict[str, Any] | None:

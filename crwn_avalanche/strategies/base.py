@@ -1,6 +1,7 @@
 """The strategy that every method shares."""
 
 import contextlib
+import copy
 import warnings
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
@@ -10,22 +11,27 @@ import torch
 from avalanche.training.plugins.evaluation import default_evaluator
 from lightning.fabric import Fabric
 
+from crwn_avalanche.benchmarks.cataloguing import describe_data
 from crwn_avalanche.benchmarks.loading import check_not_empty, fit_router, labels_to_learn, task_labels_in
-from crwn_avalanche.benchmarks.stream import describe_data
+from crwn_avalanche.benchmarks.scenario import SCENARIOS, settle_scenario
 from crwn_avalanche.data.batches import order_seed
-from crwn_avalanche.errors import CRWNError, check_int
+from crwn_avalanche.errors import CRWNError, check_choice, check_int
 from crwn_avalanche.models.base import ContinualModel
+from crwn_avalanche.models.features import cached_origin
 from crwn_avalanche.models.guard import Guard
 from crwn_avalanche.models.router import Router, as_router
 from crwn_avalanche.models.training import finish_training
 from crwn_avalanche.recipes import Recipe
+from crwn_avalanche.seam.datasets import batches_of
 from crwn_avalanche.seam.mended_plugins import mend
 from crwn_avalanche.seam.plugins import forget_watched, is_observer, watch_current_task, without_loggers
 from crwn_avalanche.seam.processes import avalanche_unaware, drop_loggers
+from crwn_avalanche.seam.saved_datasets import draws_at_random
 from crwn_avalanche.seeding import derive_seed, seeded, using_threads
 from crwn_avalanche.storage.checkpoint import Checkpoint
 from crwn_avalanche.strategies import hardware
 from crwn_avalanche.strategies.loop import ExperienceLoop
+from crwn_avalanche.strategies.memory import memory_bytes
 from crwn_avalanche.strategies.state import resume_strategy, save_strategy
 from crwn_avalanche.strategies.task_parallel import TaskParallel, choose_mode
 
@@ -40,12 +46,14 @@ class ContinualStrategy(ExperienceLoop):
         train_steps: The budget of a task in steps.
         seed: Decides the order of examples and what plugins draw. By default the model's seed.
         router: True, a ``Router`` or its arguments, to evaluate without task labels.
+        scenario: ``task``, ``domain`` or ``class``, for a benchmark that does not name one itself.
         parallel: How several devices share the work: ``auto``, ``task`` or ``data``.
         threads: CPU threads of each process. Results are the same bit for bit only at the same count.
         fabric: A Fabric that is already launched, in place of the four hardware arguments.
     """
 
     default_model: type[ContinualModel] | None = None
+    unsaved_bytes = 0  # of what it keeps between tasks and yet leaves out of a checkpoint
     not_saved: tuple[str, ...] = ()  # a checkpoint holds every other attribute that a subclass adds
 
     def __init__(
@@ -65,6 +73,7 @@ class ContinualStrategy(ExperienceLoop):
         peval_mode: str = "epoch",
         seed: int | None = None,
         router: bool | dict[str, Any] | Router = False,
+        scenario: str | None = None,
         device: torch.device | str | None = None,
         accelerator: str = "cpu",
         devices: int | list[int] | str = 1,
@@ -79,7 +88,8 @@ class ContinualStrategy(ExperienceLoop):
         if not isinstance(model, ContinualModel):
             raise CRWNError(f"model must be a ContinualModel, such as FlyNet(), not {type(model).__name__}")
         self.seed = model.seed if seed is None else seed
-        self.threads = threads
+        self.threads, self._asked_scenario = threads, scenario
+        check_choice("scenario", scenario or "task", SCENARIOS)
         check_int("seed", self.seed, 0)
         check_int("threads", threads)
         check_int("eval_mb_size", 1 if eval_mb_size is None else eval_mb_size)
@@ -155,10 +165,19 @@ class ContinualStrategy(ExperienceLoop):
         if self.is_training and self.experience is not None:
             forget_watched(self)
         try:
-            with self._session(derive_seed(self.seed, "evaluation")):
+            with self._session(derive_seed(self.seed, "evaluation")), self.model.storing():
                 return super().eval(exp_list, **kwargs)
         finally:
             self._load_train_state(before)
+
+    @property
+    def scenario(self) -> str | None:
+        """``task``, ``domain`` or ``class``: what the results amount to. None before the first experience."""
+        return self.model.catalog.protocol
+
+    def memory_bytes(self) -> int:
+        """All that is kept between tasks: the model without a backbone, replay buffers and plugins' state."""
+        return memory_bytes(self)
 
     def save(self, folder: str | Path, *, overwrite: bool = False) -> None:
         """Write a checkpoint between two tasks. Saving again to the same folder adds only what changed."""
@@ -197,12 +216,14 @@ class ContinualStrategy(ExperienceLoop):
     def _learn(self, experience: Any, **kwargs: Any) -> None:
         """One experience, from start to end. If that fails, no half-learned task is left behind."""
         visits, known = dict(self._visits), set(self.model.task_labels)
+        metadata = {key: copy.copy(value) for key, value in self.model.metadata.items()}
         self._enter(experience)
+        experience = self.experience
         try:
             if self.model.router is not None:  # first, so that evaluation during training reaches the task
-                with seeded(self._order_seed, self.device):
+                with self.model.storing(), seeded(self._order_seed, self.device):
                     fit_router(self.model, experience, self._labels)
-            with seeded(self._order_seed, self.device):
+            with self._storing(experience), seeded(self._order_seed, self.device):
                 self._before_training_exp(**kwargs)
                 self._train_exp(experience, **kwargs)
                 self._after_training_exp(**kwargs)
@@ -212,16 +233,17 @@ class ContinualStrategy(ExperienceLoop):
             for label in set(self.model.task_labels) - known:
                 self.model.remove_task(label)
             finish_training(self.model, [label for label in self._labels if label in known])
+            self.model.metadata = metadata
             raise
 
     def _enter(self, experience: Any) -> None:
         check_not_empty(experience)
-        self.experience, self._labels = experience, self._labels_of(experience)
+        self._labels = self._labels_of(experience)
         self._assigned = self._labels != task_labels_in(experience)
         visit = self._visits.get(str(self._labels), 0)
         self._visits[str(self._labels)] = visit + 1
         self._order_seed = order_seed(self.seed, self._labels, visit)
-        describe_data(self.model, experience, label=self._labels[0])
+        self.experience = describe_data(self.model, experience, label=self._labels[0])
         if visit and self.model.needs_task_labels and not self._warned_of_sharing:
             self._warned_of_sharing = True
             warnings.warn(
@@ -232,7 +254,30 @@ class ContinualStrategy(ExperienceLoop):
             )
 
     def _labels_of(self, experience: Any) -> list[int]:
+        self._settle(experience)
         return labels_to_learn(self.model, experience)
+
+    def _settle(self, experience: Any) -> None:
+        settle_scenario(self.model, experience, self._asked_scenario, self._infers_tasks())
+
+    def _infers_tasks(self) -> bool:
+        return False
+
+    def _storing(self, experience: Any) -> contextlib.AbstractContextManager:
+        """A backbone's features go to the store, unless random transforms make every image a new one."""
+        if self.model.backbone is None or draws_at_random(experience.dataset):
+            return contextlib.nullcontext()
+        # Now, with a progress bar and on all cores, since a plugin's loader will ask for a few at a time.
+        first = next(iter(batches_of(experience.dataset, 1, device=self.device, lazy=True)))
+        if cached_origin(self.model, first) is not None:
+            self._features.encode(self.model, first)
+        return self.model.storing()
+
+    def _before_eval_exp(self, **kwargs: Any) -> None:
+        check_not_empty(self.experience)
+        self._settle(self.experience)
+        self.experience = describe_data(self.model, self.experience, learning=False)
+        super()._before_eval_exp(**kwargs)
 
     def _before_training_epoch(self, **kwargs: Any) -> None:
         watch_current_task(self, self._labels)

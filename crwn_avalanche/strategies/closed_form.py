@@ -9,6 +9,7 @@ from crwn_avalanche.data.batches import share_of
 from crwn_avalanche.errors import CRWNError
 from crwn_avalanche.models.abilities import Solvable
 from crwn_avalanche.models.closed_form import MOST_CLASSES, ClosedFormNet
+from crwn_avalanche.models.features import cached_origin
 from crwn_avalanche.registry import register
 from crwn_avalanche.strategies.base import ContinualStrategy
 from crwn_avalanche.strategies.data_parallel import shared_logits
@@ -50,7 +51,10 @@ class ClosedForm(ContinualStrategy):
 
         def take(rows: slice) -> Tensor:
             with self.fabric.autocast():
-                features = self.model.encode(self.mb_x[rows])
+                if cached_origin(self.model, self.mbatch) is None:
+                    features = self.model.encode(self.mb_x[rows])
+                else:
+                    features = self._features.encode(self.model, self.mbatch)[rows]
                 if rows in (slice(None), share_of(len(self.mb_y), *ranks)):  # an empty share computes one row
                     self.model.accumulate(sums, features, self.mb_y[rows])
                 return self.model.classify(features, None).float()

@@ -8,8 +8,6 @@ from typing import Any
 from lightning.fabric import Fabric
 from torch import Tensor
 
-from crwn_avalanche.benchmarks.loading import check_not_empty
-from crwn_avalanche.benchmarks.stream import describe_data
 from crwn_avalanche.data.batches import Batch, task_labels_of
 from crwn_avalanche.errors import CRWNError
 from crwn_avalanche.models.base import ContinualModel
@@ -66,8 +64,6 @@ class ExperienceLoop(StepHooks):
         self._plan_steps()
 
     def make_eval_dataloader(self, **kwargs: Any) -> None:
-        check_not_empty(self.experience)
-        describe_data(self.model, self.experience, learning=False)
         self.dataloader = self._batches(self.eval_mb_size, kwargs)
 
     def _batches(self, size: int, kwargs: dict[str, Any], **order: Any) -> Any:
@@ -177,7 +173,7 @@ class ExperienceLoop(StepHooks):
 
     def _evaluate(self, batch: Any) -> Tensor:
         with self.fabric.autocast():
-            return self._predict(batch).float()
+            return self.model.catalog.among_seen(self._predict(batch).float())
 
     def _predict(self, batch: Any) -> Tensor:
         return self._features.logits(self.model, batch, None if self.model.router else task_labels_of(batch))

@@ -5,8 +5,8 @@ from typing import Any
 
 from torch import Tensor
 
+from crwn_avalanche.benchmarks.cataloguing import describe_data
 from crwn_avalanche.benchmarks.loading import merged
-from crwn_avalanche.benchmarks.stream import describe_data
 from crwn_avalanche.errors import CRWNError, check_choice
 from crwn_avalanche.models.base import ContinualModel
 from crwn_avalanche.models.batch_ensemble import BatchEnsembleNet
@@ -58,6 +58,9 @@ class SupSup(ContinualStrategy):
         if infer_task and not isinstance(self.model, SupSupNet):
             raise CRWNError(f"infer_task needs a SupSupNet, not a {type(self.model).__name__}")
 
+    def _infers_tasks(self) -> bool:
+        return self.infer_task is not None
+
     def _predict(self, batch: Any) -> Tensor:
         if self.infer_task is None or not isinstance(self.model, SupSupNet):
             return super()._predict(batch)
@@ -95,6 +98,6 @@ class MTL(ContinualStrategy):
             parts = [
                 e for e in experiences.origin_stream if e.current_experience <= experiences.current_experience
             ]
-        for part in parts:
-            describe_data(self.model, part)
+        self._settle(parts[0])
+        parts = [describe_data(self.model, part) for part in parts]
         return super().train(merged(parts), [parts] if eval_streams is None else eval_streams, **kwargs)

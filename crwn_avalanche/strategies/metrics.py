@@ -1,5 +1,6 @@
 """The accuracy matrix and what follows from it, as an Avalanche metric."""
 
+import math
 import statistics
 from collections.abc import Iterable
 from typing import Any
@@ -28,12 +29,13 @@ class TaskMetrics(PluginMetric[dict[str, Any]]):
     def reset(self) -> None:
         self.order: list[int] = []  # the position in its stream of each experience that was learned
         self.accuracy: dict[int, dict[int, float]] = {}  # by tasks learned, then by task
+        self.sizes: dict[int, int] = {}  # the examples that each task is tested on
         self._training = False
         self._losses: dict[int, float] = {}
         self._sums: list[Any] = [0, 0, 0]
 
     def state_dict(self) -> dict[str, Any]:
-        return {"order": self.order, "accuracy": self.accuracy}
+        return {"order": self.order, "accuracy": self.accuracy, "sizes": self.sizes}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.reset()
@@ -46,10 +48,26 @@ class TaskMetrics(PluginMetric[dict[str, Any]]):
     def result(self) -> dict[str, Any]:
         """Forgetting is a task's accuracy right after it was learned less its last, averaged over all
         tasks but the last. Forward transfer is its accuracy just before it was learned less that of the
-        untrained model, averaged over all tasks but the first."""
+        untrained model, averaged over all tasks but the first. The final accuracy, and the
+        incremental one that is averaged over the steps, weigh every test example alike."""
         width = 1 + max([-1, *self.order, *map(max, self.accuracy.values())])
         matrix = [[self._at(i + 1, j) for j in range(width)] for i in range(self.learned)]
-        return {**self._means(), "accuracy_matrix": matrix}
+        pooled = [self._pooled(step) for step in range(1, self.learned + 1)]
+        return {
+            **self._means(),
+            "final_accuracy": pooled[-1] if pooled else None,
+            "average_incremental_accuracy": _mean(pooled),
+            "accuracy_matrix": matrix,
+        }
+
+    def _pooled(self, step: int) -> float | None:
+        """The accuracy over all test examples of the tasks that had been learned by then."""
+        tasks, scores = set(self.order[:step]), self.accuracy.get(step, {})
+        if not tasks <= scores.keys() & self.sizes.keys():
+            return None
+        return math.fsum(scores[task] * self.sizes[task] for task in tasks) / sum(
+            self.sizes[task] for task in tasks
+        )
 
     def _means(self) -> dict[str, float | None]:
         n, latest = self.learned, {task: step for step, task in enumerate(self.order, 1)}
@@ -99,7 +117,7 @@ class TaskMetrics(PluginMetric[dict[str, Any]]):
             return []
         task = strategy.experience.current_experience
         accuracy = self.accuracy.setdefault(self.learned, {})[task] = int(correct) / count
-        self._losses[task] = float(loss) / count
+        self._losses[task], self.sizes[task] = float(loss) / count, count
         return self._values({f"accuracy/task_{task:03}": accuracy})
 
     def after_eval(self, strategy: SupervisedTemplate) -> list[MetricValue]:

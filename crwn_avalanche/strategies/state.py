@@ -8,6 +8,7 @@ import copy
 import dataclasses
 import re
 import warnings
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from avalanche.benchmarks.utils import AvalancheDataset
@@ -31,12 +32,12 @@ if TYPE_CHECKING:
 
 def save_strategy(strategy: "ContinualStrategy", checkpoint: Checkpoint, extra: Any = None) -> None:
     """``extra`` is any JSON value, which ``resume_strategy`` gives back."""
-    codec = _codec(strategy, checkpoint)
+    codec = codec_for(strategy, checkpoint)
     try:
         document = {
             "model": store_model(strategy.model, checkpoint),
             "settings": _settings(strategy),
-            "state": {name: codec.encode(value, name) for name, value in _state(strategy).items()},
+            "state": {name: codec.encode(value, name) for name, value in state_of(strategy).items()},
             "extra": extra,
         }
         checkpoint.commit({**document, "not_saved": _summarised(codec.lost)})
@@ -55,10 +56,11 @@ def resume_strategy(strategy: "ContinualStrategy", checkpoint: Checkpoint) -> An
         raise CRWNError(
             f"{checkpoint.folder} cannot be resumed, since it lacks examples to replay: {lost[0]}"
         )
-    if changed := differences(_as_today(document["settings"], strategy), _settings(strategy)):
+    then, now = document["settings"], _settings(strategy)
+    if changed := differences(_comparable(then, now, strategy), _comparable(now, then, strategy)):
         raise CRWNError(f"{checkpoint.folder} was saved with other settings: {'; '.join(changed)}")
     restore_model(strategy.model, document["model"], checkpoint)
-    codec, current = _codec(strategy, checkpoint), _state(strategy)
+    codec, current = codec_for(strategy, checkpoint), state_of(strategy)
     state = {
         name: codec.decode(stored, current.get(name), name, strategy.device)
         for name, stored in document["state"].items()
@@ -79,15 +81,21 @@ def why_not_resumable(strategy: "ContinualStrategy", experience: Any) -> str | N
     return None
 
 
-def _as_today(stored: dict[str, Any], strategy: "ContinualStrategy") -> dict[str, Any]:
-    """An older release's settings, with every argument that came later at the value of the old behaviour."""
-    model, now = dict(stored["model"]), _settings(strategy)
-    model["arguments"] = with_former_values(
-        type(strategy.model), model["arguments"], now["model"]["arguments"]
-    )
-    if model["router"] and now["model"]["router"]:
-        model["router"] = with_former_values(Router, model["router"], now["model"]["router"])
-    return {**stored, "model": model, "recipe": with_former_values(Recipe, stored["recipe"], now["recipe"])}
+def _comparable(
+    settings: dict[str, Any], other: dict[str, Any], strategy: "ContinualStrategy"
+) -> dict[str, Any]:
+    """Every argument that only the ``other`` settings have is added, with the value of the old behaviour."""
+    model = {**settings["model"], "network": None}  # a stored model brings its own
+    arguments = with_former_values(type(strategy.model), model["arguments"], other["model"]["arguments"])
+    # A backbone's folder may have moved, and its weights are in the checkpoint.
+    model["arguments"] = {**arguments, "backbone": Path(str(arguments.get("backbone"))).name}
+    if model["router"] and other["model"]["router"]:
+        model["router"] = with_former_values(Router, dict(model["router"] or {}), other["model"]["router"])
+    return {
+        **settings,
+        "model": model,
+        "recipe": with_former_values(Recipe, settings["recipe"], other["recipe"]),
+    }
 
 
 def _plugins(strategy: "ContinualStrategy") -> dict[str, Any]:
@@ -99,7 +107,7 @@ def _plugins(strategy: "ContinualStrategy") -> dict[str, Any]:
     return named
 
 
-def _state(strategy: "ContinualStrategy") -> dict[str, Any]:
+def state_of(strategy: "ContinualStrategy") -> dict[str, Any]:
     left_out = {*strategy._built_in, *strategy.not_saved}
     added = {name: value for name, value in vars(strategy).items() if name not in left_out}
     return {
@@ -125,11 +133,12 @@ def _settings(strategy: "ContinualStrategy") -> dict[str, Any]:
     }
 
 
-def _codec(strategy: "ContinualStrategy", checkpoint: Checkpoint) -> Codec:
+def codec_for(strategy: "ContinualStrategy", checkpoint: Any) -> Codec:
     def model_copy(state: dict[str, Any]) -> ContinualModel:
         model = copy.deepcopy(strategy.model)
         for label in set(model.task_labels) - set(state["tasks"]):
             model.remove_task(label)
+        model.metadata = copy.deepcopy(strategy.model.metadata)
         model.load_state_dict(state["weights"])
         return model
 

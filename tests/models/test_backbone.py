@@ -70,12 +70,14 @@ def test_resnet_gets_images_as_it_was_trained_on_them_and_loads_offline(tmp_path
         reference = timm.create_model("resnet18.a1_in1k", pretrained=True, num_classes=0).eval()
     except Exception as error:
         pytest.skip(f"{RESNET} cannot be fetched: {error}")
-    model = FlyNet((1, 8, 8), backbone=RESNET)
+    model = FlyNet((1, 8, 8), backbone=RESNET, backbone_precision="float32")
     model.metadata["preprocessing"] = {"shape": [1, 8, 8], "mean": [0.1307], "std": [0.3081]}
     model.add_task(0)
     x = (X[:2] - 0.1307) / 0.3081
     mean, std = torch.tensor([[0.485, 0.456, 0.406], [0.229, 0.224, 0.225]])[..., None, None]
-    expected = reference((F.interpolate(X[:2], 224, mode="bilinear") - mean) / std)
+    # Its config asks for a bicubic enlargement to 224 / 0.95, and the centre of that.
+    enlarged = F.interpolate(X[:2], 235, mode="bicubic", antialias=True).clamp(0, 1)
+    expected = reference((enlarged[..., 5:229, 5:229] - mean) / std)
     assert torch.allclose(model.encode(x), expected, atol=1e-4)
 
     crwn.save(model, tmp_path)

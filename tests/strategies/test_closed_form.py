@@ -70,7 +70,9 @@ def test_avalanches_split_mnist_works_with_or_without_task_labels(tiny_root):
     streams = (SplitMNIST(5, seed=1, return_task_id=given, dataset_root=tiny_root) for given in (False, True))
     first, second = strategy_for(), strategy_for()
     results = [learn(s, stream)["mean_accuracy"] for s, stream in zip((first, second), streams, strict=True)]
-    assert results[0] == results[1] > 0.85
+    # The read-out ignores the labels. Given them, it is tested among each task's classes, as every method is.
+    assert torch.equal(first.model.readout, second.model.readout) and 0.85 < results[0] < results[1]
+    assert (first.scenario, second.scenario) == ("class", "task")
 
 
 class SpoilSecondBatch(SupervisedPlugin):

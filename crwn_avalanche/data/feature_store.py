@@ -1,0 +1,97 @@
+"""What frozen encoders made of images, kept on disk so that no image is encoded twice.
+
+Each encoder has one SQLite file, named by the encoder's digest, with a row under the digest of each image.
+SQLite's transactions are what makes a killed run lose only its last few images, and two runs safe at once.
+"""
+
+import contextlib
+import dataclasses
+import hashlib
+import json
+import re
+import sqlite3
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from crwn_avalanche.data.download import cache_folder
+from crwn_avalanche.errors import CRWNError
+
+FORMAT_VERSION = 1
+_NAME = re.compile(r"[0-9a-f]{32}\.sqlite")
+_WAIT_SECONDS = 600
+
+
+def image_keys(images: Tensor) -> list[bytes]:
+    """A digest of each image's values, which is the same in whatever data set, split or order it stands."""
+    return [
+        hashlib.sha256(image.data).digest()[:16] for image in images.float().contiguous().numpy(force=True)
+    ]
+
+
+@dataclasses.dataclass(frozen=True)
+class FeatureStore:
+    """The features of one encoder."""
+
+    path: Path
+
+    @classmethod
+    def of(cls, digest: str) -> "FeatureStore":
+        # Another format gets other files, so that two releases can share one cache folder.
+        return cls(_folder() / f"{digest[:32]}.sqlite")
+
+    def get(self, keys: Sequence[bytes]) -> dict[bytes, Tensor]:
+        """The features of those images that are stored."""
+        if not self.path.exists():
+            return {}
+        with self._opened() as database:
+            rows = (database.execute("SELECT * FROM features WHERE image = ?", [key]) for key in keys)
+            found = [row for cursor in rows for row in cursor]
+        return {key: torch.frombuffer(bytearray(values), dtype=torch.float32) for key, values in found}
+
+    def put(self, features: Mapping[bytes, Tensor], about: Mapping[str, Any]) -> None:
+        """``about`` describes the encoder to whoever lists the store."""
+        rows = [(key, values.float().numpy(force=True).tobytes()) for key, values in features.items()]
+        with self._opened() as database:
+            database.execute("INSERT OR IGNORE INTO about VALUES (?, ?)", [FORMAT_VERSION, json.dumps(about)])
+            database.executemany("INSERT OR IGNORE INTO features VALUES (?, ?)", rows)
+
+    def summary(self) -> dict[str, Any]:
+        with self._opened() as database:
+            (about,) = database.execute("SELECT encoder FROM about").fetchone() or ["{}"]
+            (images,) = database.execute("SELECT count(*) FROM features").fetchone()
+        return {
+            "id": self.path.stem[:8],
+            **json.loads(about),
+            "images": images,
+            "bytes": self.path.stat().st_size,
+        }
+
+    def clear(self) -> None:
+        self.path.unlink(missing_ok=True)
+        self.path.with_suffix(".sqlite-journal").unlink(missing_ok=True)
+
+    @contextlib.contextmanager
+    def _opened(self) -> Iterator[sqlite3.Connection]:
+        try:
+            self.path.parent.mkdir(parents=True, exist_ok=True)
+            with contextlib.closing(sqlite3.connect(self.path, timeout=_WAIT_SECONDS)) as database, database:
+                database.execute("CREATE TABLE IF NOT EXISTS about (format_version PRIMARY KEY, encoder)")
+                database.execute("CREATE TABLE IF NOT EXISTS features (image BLOB PRIMARY KEY, value BLOB)")
+                yield database
+        except (sqlite3.Error, OSError) as error:
+            raise CRWNError(
+                f"cannot use the feature store {self.path}: {error}. If it is damaged, remove it with "
+                f"`crwn features --clear {self.path.stem[:8]}`. CRWN_CACHE names another folder."
+            ) from None
+
+
+def feature_stores() -> list[FeatureStore]:
+    return [FeatureStore(path) for path in sorted(_folder().glob("*")) if _NAME.fullmatch(path.name)]
+
+
+def _folder() -> Path:
+    return cache_folder() / f"features-{FORMAT_VERSION}"
