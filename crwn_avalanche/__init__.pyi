@@ -1,5 +1,9 @@
 # The one list of public names: type checkers read it, and so does __init__.py.
+from .benchmarks.cuts import PermutedTasks as PermutedTasks
+from .benchmarks.cuts import RotatedTasks as RotatedTasks
+from .benchmarks.cuts import SplitClasses as SplitClasses
 from .benchmarks.mnist import AugmentMNIST as AugmentMNIST
+from .benchmarks.mnist import PermutedMNIST as PermutedMNIST
 from .benchmarks.mnist import RotationMNIST as RotationMNIST
 from .benchmarks.mnist import SplitDigits as SplitDigits
 from .benchmarks.own import DatasetTasks as DatasetTasks

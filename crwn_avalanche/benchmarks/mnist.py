@@ -8,6 +8,7 @@ from crwn_avalanche.data.mnist import MNIST
 from crwn_avalanche.data.options import takes_options
 from crwn_avalanche.data.scenarios.augment import AUGMENTATIONS, augmented
 from crwn_avalanche.data.scenarios.classes import by_class
+from crwn_avalanche.data.scenarios.permutation import permuted
 from crwn_avalanche.data.scenarios.rotation import angles_of, rotated
 from crwn_avalanche.errors import CRWNError, check_int
 from crwn_avalanche.registry import register
@@ -33,6 +34,7 @@ def RotationMNIST(
         sample: Use the 6,000 training and 1,000 test digits that come with the package.
         num_classes: For other data in MNIST's format.
         download: Fetch MNIST if ``dataset_root`` has none of it.
+        scenario: ``task`` or ``domain``: whether a method is told the task at test time.
     """
     cut = partial(rotated, angles=angles_of(n_experiences, step, angles))
     return Benchmark(mnist.stream("RotationMNIST", cut))
@@ -58,7 +60,20 @@ def SplitDigits(
 ) -> Benchmark:
     """Class-incremental Split MNIST: the classes arrive a few at a time, all under the task label 0.
 
-    ``class_order`` is 0 to 9 by default. The other arguments are those of ``RotationMNIST``.
+    ``class_order`` is 0 to 9 by default, and ``scenario`` is as for ``SplitClasses``. The other arguments are
+    those of ``RotationMNIST``.
     """
     cut = partial(by_class, n_experiences=n_experiences, class_order=class_order)
-    return Benchmark(mnist.stream("SplitDigits", cut, return_task_id=False))
+    settings = None if mnist.scenario == "class" else mnist.scenario  # `class` gives the default stream
+    return Benchmark(mnist.stream("SplitDigits", cut, settings, return_task_id=mnist.scenario == "task"))
+
+
+@register("benchmark")
+@takes_options()
+def PermutedMNIST(n_experiences: int = 10, *, mnist: MNIST) -> Benchmark:
+    """Every task, the first too, shuffles the pixels in a way of its own, which ``seed`` decides.
+
+    The other arguments are those of ``RotationMNIST``.
+    """
+    cut = partial(permuted, n_experiences=n_experiences)
+    return Benchmark(mnist.stream("PermutedMNIST", cut, settings=mnist.seed))

@@ -6,22 +6,27 @@ from typing import Any
 
 from crwn_avalanche.benchmarks.stream import Benchmark
 from crwn_avalanche.data.assembly import build_stream
-from crwn_avalanche.data.images import existing, plain_name
+from crwn_avalanche.data.images import existing
 from crwn_avalanche.data.options import Options, takes_options
 from crwn_avalanche.data.scenarios.transformed import named_transforms, transformed
 from crwn_avalanche.data.sources import read_source
 from crwn_avalanche.data.sources.arrays import read_datasets
 from crwn_avalanche.data.sources.folders import read_folder
+from crwn_avalanche.data.sources.manifest import read_manifest
+from crwn_avalanche.data.sources.named import name_of
 from crwn_avalanche.data.sources.npz import read_npz
 from crwn_avalanche.registry import register
 
+_OF_NAMED_DATA = ("dataset_root", "download")
+
 
 @register("benchmark")
-@takes_options("test", "channels_last", "max_value")
+@takes_options("test", "channels_last", "max_value", *_OF_NAMED_DATA)
 def FolderTasks(path: Path | str, *, options: Options) -> Benchmark:
     """Tasks from ``path/task/class/image``, with or without ``train`` and ``test`` folders.
 
     Args:
+        path: That folder, or a manifest: a CSV file with the columns path, label, and perhaps task and split.
         task_order: The tasks to use, by name. By default all, in natural order.
         size: The side, or the height and width, that images are stretched to. By default the typical size.
         max_size: The longest side that the default size may have.
@@ -34,12 +39,17 @@ def FolderTasks(path: Path | str, *, options: Options) -> Benchmark:
         return_task_id: False gives every experience the task label 0, for class-incremental learning.
         memory_mb: How much decoded data is kept. The rest is read again for every batch.
         seed: Decides the validation split and the draws of random transforms.
+        scenario: ``task`` gives each task a label. ``class`` gives all the label 0. With ``domain``, tasks that
+            have no class in common share their outputs and the label 0.
+        own_classes: Classes of the same name in different tasks are different classes.
     """
-    return Benchmark(build_stream(_name_of(path), read_folder(existing(path), options), options))
+    path = existing(path)
+    read = read_folder if path.is_dir() else read_manifest
+    return Benchmark(build_stream(name_of(path), read(path, options), options))
 
 
 @register("benchmark")
-@takes_options("test")
+@takes_options("test", *_OF_NAMED_DATA)
 def NpzTasks(path: Path | str, *, options: Options) -> Benchmark:
     """Tasks from a folder with an ``.npz`` file for each, or from one file with an array of tasks.
 
@@ -50,10 +60,11 @@ def NpzTasks(path: Path | str, *, options: Options) -> Benchmark:
         channels_last: Where the channels are. Needed only where the shape leaves it open.
         max_value: The value of white. Needed only where the type and the range leave it open.
     """
-    return Benchmark(build_stream(_name_of(path), read_npz(existing(path), options), options))
+    path = existing(path)
+    return Benchmark(build_stream(name_of(path), read_npz(path, options), options))
 
 
-@takes_options()
+@takes_options(*_OF_NAMED_DATA)
 def DatasetTasks(train: Any, test: Any = None, *, options: Options) -> Benchmark:
     """Tasks from torch datasets or ``(inputs, labels)`` tuples: a list of them, or a dict by task name.
 
@@ -63,7 +74,7 @@ def DatasetTasks(train: Any, test: Any = None, *, options: Options) -> Benchmark
 
 
 @register("benchmark")
-@takes_options("task_order")
+@takes_options("task_order", *_OF_NAMED_DATA)
 def TransformTasks(
     base: Path | Any, transforms: dict[str | int, Any] | list[Any], *, options: Options
 ) -> Benchmark:
@@ -78,9 +89,6 @@ def TransformTasks(
         test: The test examples, if ``base`` is a dataset or a tuple.
     """
     cut = partial(transformed, transforms=named_transforms(transforms))
-    name = f"{_name_of(base)} (transformed)" if isinstance(base, Path | str) else "TransformTasks"
-    return Benchmark(build_stream(name, read_source(base, options), options, cut))
-
-
-def _name_of(path: Path | str) -> str:
-    return plain_name(existing(path).resolve().name)
+    tasks = read_source(base, options)
+    name = f"{name_of(base)} (transformed)" if isinstance(base, Path | str) else "TransformTasks"
+    return Benchmark(build_stream(name, tasks, options, cut))

@@ -6,48 +6,77 @@ import hashlib
 import json
 import math
 import warnings
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 import torch
 
-from crwn_avalanche.data.images import natural_key
+from crwn_avalanche.data.classes import apply_scenario, class_names_of, match_by_name, numbered
 from crwn_avalanche.data.options import Options, several
 from crwn_avalanche.data.preprocessing import DEVIATION, MEAN, Preprocessing
 from crwn_avalanche.data.scenarios import Base, Scenario
 from crwn_avalanche.data.serving import KeptTask, StreamedTask
-from crwn_avalanche.data.sources import Part, Parts, Tasks, typical_shape
+from crwn_avalanche.data.sources import Parts, Tasks, typical_shape
+from crwn_avalanche.data.splits import splits_among
 from crwn_avalanche.data.tasks import TaskData, TaskStream, stratified_split
 from crwn_avalanche.errors import CRWNError
 from crwn_avalanche.seeding import generator
 
 
-def build_stream(name: str, tasks: Tasks, options: Options, cut: Scenario | None = None) -> TaskStream:
-    """The source's own tasks, or those that a scenario cuts from its only one."""
+def build_stream(
+    name: str, tasks: Tasks, options: Options, cut: Scenario | None = None, *, lazy: bool = False
+) -> TaskStream:
+    """The source's own tasks, or those that a scenario cuts from its only one.
+
+    Args:
+        lazy: Read a task's examples when it is first used. Not for scenarios with views, which share them.
+    """
     if not tasks:
         raise CRWNError("the data has no tasks")
+    if len(splits := splits_among(tasks)) > 1 and options.task_order is None:
+        raise CRWNError(
+            f"{list(splits)} would be trained on as tasks, but sound like splits. Give them as a task's training "
+            "and test data, or name them in task_order if they are tasks."
+        )
+    tasks, spelled = match_by_name(tasks, options)
     tasks = {task: _complete(task, parts, options) for task, parts in tasks.items()}
     if 0 < len(lacking := [task for task, parts in tasks.items() if "valid" not in parts]) < len(tasks):
         raise CRWNError(f"only some tasks have validation data: {lacking} do not. Set validation_size.")
-    return assemble(name, tasks, options, cut)
+    return assemble(name, tasks, options, cut, spelled=spelled, lazy=lazy)
 
 
 def assemble(
-    name: str, tasks: Tasks, options: Options, cut: Scenario | None, fingerprint: str = ""
+    name: str,
+    tasks: Tasks,
+    options: Options,
+    cut: Scenario | None,
+    fingerprint: str = "",
+    *,
+    spelled: Mapping[str, str] = {},
+    lazy: bool = False,
 ) -> TaskStream:
-    """``build_stream`` for tasks that have all their splits, and perhaps a ``fingerprint`` of their own."""
-    class_names, preprocessing = _class_names(tasks, options), _preprocessing(tasks, options)
+    """``build_stream`` for tasks that have all their splits, and perhaps a ``fingerprint`` of their own.
+
+    Args:
+        spelled: What to call classes that are labelled by number.
+    """
+    labels, preprocessing = class_names_of(tasks, options), _preprocessing(tasks, options)
     named = [
-        (task, {split: _numbered(part, class_names, options) for split, part in parts.items()})
+        (task, {split: numbered(part, labels, options) for split, part in parts.items()})
         for task, parts in tasks.items()
     ]
+    base = Base(
+        named[0][1], [spelled.get(label, label) for label in labels], preprocessing.shape, options.seed
+    )
     if cut is not None:
         if len(tasks) > 1:
             raise CRWNError(f"the base of the new tasks must be one task, but it has the tasks {list(tasks)}")
-        named = list(cut(Base(named[0][1], class_names, preprocessing.shape, options.seed)))
+        named = list(cut(base))
+    named, class_names, labelled = apply_scenario(named, base.class_names, base.class_order, options)
     names = [task for task, _ in named]
-    splits = _serve([parts for _, parts in named], preprocessing, options.memory_mb * 2**20)
-    settings = [class_names, preprocessing.to_json(), options.return_task_id]
+    splits = _serve([parts for _, parts in named], preprocessing, options.memory_mb * 2**20, lazy)
+    # Stored fingerprints know a dataset's classes by their numbers.
+    settings = [labels if class_names == base.class_names else class_names, preprocessing.to_json(), labelled]
     contents = [] if fingerprint else [_contents(parts, preprocessing.shape) for _, parts in named]
     fingerprints = functools.partial(_fingerprints, settings, contents)
     return TaskStream(
@@ -60,24 +89,34 @@ def assemble(
         class_names=class_names,
         fingerprints=[fingerprint] * len(names) if fingerprint else fingerprints(names),
         preprocessing=preprocessing.to_json(),
-        task_labels=None if options.return_task_id else [0] * len(names),
+        task_labels=None if labelled else [0] * len(names),
+        scenario=options.scenario,
+        class_order=base.class_order,
         renamed=None if cut or len(names) > 1 else fingerprints,
     )
 
 
-def _serve(tasks: Sequence[Parts], preprocessing: Preprocessing, budget: float) -> dict[str, list[TaskData]]:
+def _serve(
+    tasks: Sequence[Parts], preprocessing: Preprocessing, budget: float, lazy: bool
+) -> dict[str, list[TaskData]]:
     splits: dict[str, list[TaskData]] = {}
-    shared: dict[tuple, StreamedTask] = {}  # parts that differ only in their view are kept once
+    shared: dict[tuple, StreamedTask] = {}  # parts that differ only in view or labels are kept once
+    targets: dict[int, torch.Tensor] = {}
     for split in ("test", "valid", "train"):  # tests are read after every task, so they get memory first
         for part in (parts[split] for parts in tasks if split in parts):
-            if (key := (id(part.source), id(part.rows), id(part.labels))) not in shared:
-                if 4 * len(part.rows) * math.prod(preprocessing.shape) <= budget:
+            if (key := (id(part.source), id(part.rows))) not in shared:
+                size = len(part.rows) * math.prod(preprocessing.shape)
+                size *= 1 if part.source.byte_shape == preprocessing.shape else 4
+                if size <= budget:
                     shared[key] = kept = KeptTask(part, preprocessing)
-                    budget -= kept.kept.tensor.nbytes
+                    budget -= size if lazy else kept.kept.tensor.nbytes
                 else:
                     shared[key] = StreamedTask(part, preprocessing)
             task = copy.copy(shared[key])
-            task.view = part.view
+            task.view, task.targets = (
+                part.view,
+                targets.setdefault(id(part.labels), torch.from_numpy(part.labels)),
+            )
             splits.setdefault(split, []).append(task)
     return splits
 
@@ -130,33 +169,6 @@ def _complete(task: str, parts: Parts, options: Options) -> Parts:
             )
         parts["train"], parts[split] = train.only(kept.numpy()), train.only(held.numpy())
     return parts
-
-
-def _class_names(tasks: Tasks, options: Options) -> list[str]:
-    if options.class_names is None:
-        found = {str(label) for parts in tasks.values() for label in np.unique(parts["train"].labels)}
-        names = sorted(found, key=natural_key)
-    else:
-        names = [str(name) for name in options.class_names]
-        if isinstance(options.class_names, str) or len(set(names)) < len(names):
-            raise CRWNError(f"class_names must be a list of different names, not {options.class_names!r}")
-    if len(names) < 2:
-        raise CRWNError(f"the data needs at least two classes, but has only {names}")
-    return names
-
-
-def _numbered(part: Part, class_names: Sequence[str], options: Options) -> Part:
-    present, inverse = np.unique(part.labels, return_inverse=True)
-    numbered = options.class_names is not None and present.dtype.kind == "i"
-    positions = {str(position) if numbered else name: position for position, name in enumerate(class_names)}
-    for label in present.tolist():
-        if str(label) not in positions:
-            raise CRWNError(
-                f"{part.source.where} has the label {label!r}, for which class_names has no class"
-            )
-    return part._replace(
-        labels=np.array([positions[str(label)] for label in present.tolist()], np.int64)[inverse]
-    )
 
 
 def _preprocessing(tasks: Tasks, options: Options) -> Preprocessing:

@@ -5,9 +5,12 @@ import hashlib
 import http.client
 import os
 import socket
+import tarfile
 import tempfile
 import urllib.request
 import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 import platformdirs
@@ -21,20 +24,36 @@ MD5 = {
     "t10k-images-idx3-ubyte": "2646ac647ad5339dbf082846283269ea",
     "t10k-labels-idx1-ubyte": "27ae3e4e09519cfbb04c329615203637",
 }
+FAILURES = (
+    OSError,
+    EOFError,
+    ValueError,
+    RuntimeError,
+    zlib.error,
+    tarfile.TarError,
+    http.client.HTTPException,
+)
 
 
 def cache_folder() -> Path:
     return user_path(os.environ.get("CRWN_CACHE") or platformdirs.user_cache_dir("crwn-avalanche"))
 
 
+@contextmanager
+def patience(seconds: float = 20) -> Iterator[None]:
+    """torchvision would wait for ever on a silent server."""
+    before = socket.getdefaulttimeout()
+    socket.setdefaulttimeout(before or seconds)
+    try:
+        yield
+    finally:
+        socket.setdefaulttimeout(before)
+
+
 def download_mnist(folder: Path) -> None:
     """Put the four gzipped files in ``folder``. Raises ``OSError`` with the cause if that fails."""
-    timeout = socket.getdefaulttimeout()
-    socket.setdefaulttimeout(timeout or 20)  # torchvision would wait for ever on a silent server
-    try:
+    with patience():
         contents = {f"{name}.gz": _fetch(name) for name in MD5}
-    finally:
-        socket.setdefaulttimeout(timeout)
     folder.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=folder) as staging:
         for name, content in contents.items():
@@ -59,13 +78,6 @@ def _fetch(name: str) -> bytes:
                 if hashlib.md5(gzip.decompress(content), usedforsecurity=False).hexdigest() == MD5[name]:
                     return content
                 failures[url] = "the checksum is not MNIST's"
-            except (
-                OSError,
-                EOFError,
-                ValueError,
-                RuntimeError,
-                zlib.error,
-                http.client.HTTPException,
-            ) as error:
+            except FAILURES as error:
                 failures[url] = str(error)
     raise OSError("; ".join(f"{url}: {cause}" for url, cause in failures.items()))

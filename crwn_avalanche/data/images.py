@@ -25,6 +25,7 @@ IMAGE_SUFFIXES = frozenset(
     # Pictures that we cannot decode: leaving them out would change the data, so they are errors.
     | {".heic", ".heif", ".avif", ".jxl", ".jp2", ".svg", ".dcm", ".dng", ".cr2", ".nef"}
 )
+_NUMBER, _DIGITS = re.compile(r"-?[0-9]+(\.[0-9]+)?"), re.compile(r"([0-9]+)")
 _CLUTTER = {"thumbs.db", "ehthumbs.db", "desktop.ini", "__macosx"}
 
 
@@ -49,16 +50,27 @@ def plain_name(name: object) -> str:
 def natural_key(name: str) -> tuple:
     """Orders ``task2`` before ``task10`` and ``-5`` before ``3``, alike on every system."""
     name = unicodedata.normalize("NFC", name)
-    if re.fullmatch(r"-?[0-9]+(\.[0-9]+)?", name):
+    if _NUMBER.fullmatch(name):
         return ("", float(name)), name
-    parts = re.split(r"([0-9]+)", name.casefold())
-    return tuple(int(part) if position % 2 else part for position, part in enumerate(parts)), name
+    parts: list = _DIGITS.split(name.casefold())
+    parts[1::2] = map(int, parts[1::2])
+    return tuple(parts), name
 
 
 def find_files(folder: Path, suffixes: frozenset[str] = IMAGE_SUFFIXES) -> list[Path]:
     """The files under a folder that have one of these suffixes, in natural order. Others get a warning."""
-    found: list[Path] = []
+    found, left_out = list_folders(folder, suffixes)
+    warn_of_left_out(folder, left_out)
+    return _in_order([place / name for place, names in found.items() for name in names])
+
+
+def list_folders(
+    folder: Path, suffixes: frozenset[str] = IMAGE_SUFFIXES
+) -> tuple[dict[Path, list[str]], list[Path]]:
+    """The folders that hold such files, in natural order, each with their names in any; and what else is there."""
+    found: dict[Path, list[str]] = {}
     left_out: list[Path] = []
+    endings = tuple(suffixes)
 
     def visit(place: Path, above: Sequence[Path]) -> None:
         if place.resolve() in above:
@@ -70,22 +82,36 @@ def find_files(folder: Path, suffixes: frozenset[str] = IMAGE_SUFFIXES) -> list[
             raise CRWNError(f"cannot read the folder {place}: {error.strerror}") from None
         if above and not entries:
             left_out.append(place)
-        for entry in sorted(entries, key=lambda entry: natural_key(entry.name)):
-            path = place / entry.name
+        folders, names = [], []
+        for entry in entries:
             if entry.is_dir():
-                visit(path, [*above, place.resolve()])
+                folders.append(entry.name)
+            elif not entry.name.lower().endswith(endings) or entry.name.startswith("."):
+                left_out.append(place / entry.name)
+            elif entry.is_file():
+                names.append(entry.name)
             else:
-                wanted = path.suffix.lower() in suffixes and not entry.name.startswith(".")
-                (found if wanted else left_out).append(path)
+                raise CRWNError(f"{entry.path} is not a file, or is a link to one that does not exist")
+        if names:
+            found[place] = names
+        for name in sorted(folders, key=natural_key):
+            visit(place / name, [*above, place.resolve()])
 
     visit(folder, [])
+    return found, _in_order(left_out)
+
+
+def _in_order(paths: list[Path]) -> list[Path]:
+    return sorted(paths, key=lambda path: [natural_key(name) for name in path.parts])
+
+
+def warn_of_left_out(folder: Path, left_out: Sequence[Path]) -> None:
     if left_out:
-        names = ", ".join(str(path.relative_to(folder)) for path in left_out[:10])
+        names = ", ".join(plain_name(path.relative_to(folder)) for path in left_out[:10])
         more = f" and {len(left_out) - 10:,} more" if len(left_out) > 10 else ""
         warnings.warn(
             f"in {folder}, left out as empty, hidden or of another kind: {names}{more}", stacklevel=2
         )
-    return found
 
 
 def _is_clutter(name: str, suffixes: frozenset[str]) -> bool:
@@ -101,10 +127,11 @@ def open_image(path: Path) -> Iterator[Image.Image]:
         raise CRWNError(f"{path} is not a file" if path.exists() else f"{path} does not exist")
     too_large = f"{path} has more than the limit of {MAX_PIXELS:,} pixels. Scale it down."
     try:
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore", Image.DecompressionBombWarning)  # our own limit is lower
-            opened = Image.open(path, formats=_FORMATS)
-        with opened as image:
+        # Given a name, Pillow maps an uncompressed TIFF into memory, and garbles one that is stored on its side.
+        with path.open("rb") as file:
+            with warnings.catch_warnings():
+                warnings.simplefilter("ignore", Image.DecompressionBombWarning)  # our own limit is lower
+                image = Image.open(file, formats=_FORMATS)
             if image.width * image.height > MAX_PIXELS:
                 raise CRWNError(too_large)
             # Cameras append previews to a JPEG (MPO); its first frame is the photograph.

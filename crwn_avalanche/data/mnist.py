@@ -6,11 +6,9 @@ from pathlib import Path
 from typing import Any
 
 from crwn_avalanche.data.assembly import assemble
-from crwn_avalanche.data.download import cache_folder, download_mnist
-from crwn_avalanche.data.images import user_path
-from crwn_avalanche.data.options import Options
+from crwn_avalanche.data.options import Options, ScenarioName
 from crwn_avalanche.data.scenarios import Scenario
-from crwn_avalanche.data.sources import idx
+from crwn_avalanche.data.sources.idx import as_parts, read_mnist
 from crwn_avalanche.data.tasks import TaskStream, stratified_split
 from crwn_avalanche.errors import CRWNError, check_int, check_memory
 from crwn_avalanche.seeding import generator
@@ -28,17 +26,24 @@ class MNIST:
     sample: bool = False
     num_classes: int = 10
     download: bool = True
+    scenario: ScenarioName | None = None
 
     def stream(self, name: str, cut: Scenario, settings: object = None, **more: Any) -> TaskStream:
         """``settings`` is whatever decides the tasks' examples, besides the digits and the tasks' names."""
         check_int("num_classes", self.num_classes, 2)
         check_memory(f"a model for {self.num_classes:,} classes", 4096 * self.num_classes)
-        options = Options(seed=self.seed, validation_size=self.validation_size, memory_mb=2**30, **more)
+        options = Options(
+            scenario=self.scenario,
+            seed=self.seed,
+            validation_size=self.validation_size,
+            memory_mb=2**30,
+            **more,
+        )
         if self.sample and self.dataset_root is not None:
             raise CRWNError("sample and a data folder were both given: choose one of them")
         root = SAMPLE if self.sample else self.dataset_root
         train, test = read_mnist(root, num_classes=self.num_classes, download=self.download)
-        parts = idx.as_parts(train, test, options, name)
+        parts = as_parts(train, test, options, name)
         if self.validation_size:
             rows = stratified_split(train.labels, self.validation_size, generator(self.seed, "validation"))
             parts["train"], parts["valid"] = (parts["train"].only(kept.numpy()) for kept in rows)
@@ -51,18 +56,3 @@ class MNIST:
             options, class_names=range(self.num_classes), size=train.images.shape[1:]
         )
         return assemble(name + " (sample)" * self.sample, {name: parts}, options, cut, fingerprint)
-
-
-def read_mnist(
-    root: str | Path | None, *, num_classes: int = 10, download: bool = False
-) -> tuple[idx.Digits, idx.Digits]:
-    """The training and test digits under ``root``; with None, in the cache folder, fetched if need be."""
-    folder = cache_folder() if root is None else user_path(root)
-    files, failure = idx.find_files(folder), ""
-    # A user's folder that has some of the files may hold other data, which MNIST's must not be mixed into.
-    if (root is None and len(files) < len(idx.FILES)) or (download and not files):
-        try:
-            download_mnist(folder / "MNIST" / "raw")
-        except OSError as error:
-            failure = f"The download failed ({error}). "
-    return idx.read_digits(folder, num_classes, failure)

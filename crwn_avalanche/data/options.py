@@ -4,7 +4,8 @@ import dataclasses
 import functools
 import inspect
 from collections.abc import Callable, Sequence
-from typing import Any, TypeVar
+from pathlib import Path
+from typing import Any, Literal, TypeVar, get_args
 
 import numpy as np
 
@@ -12,6 +13,7 @@ from crwn_avalanche.data.images import MAX_PIXELS
 from crwn_avalanche.errors import CRWNError, check_choice, check_int, check_number
 
 T = TypeVar("T")
+ScenarioName = Literal["task", "domain", "class"]
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -33,8 +35,16 @@ class Options:
     return_task_id: bool = True
     memory_mb: float = 1024
     seed: int = 0
+    scenario: ScenarioName | None = None
+    own_classes: bool = False
+    dataset_root: str | Path | None = None
+    download: bool = True
 
     def __post_init__(self) -> None:
+        if self.scenario is not None:
+            check_choice("scenario", self.scenario, get_args(ScenarioName))
+        if self.scenario == "task" and not self.return_task_id:
+            raise CRWNError("the scenario task gives each task a label, but return_task_id is false")
         if self.max_value is not None:
             check_number("max_value", self.max_value)
         if self.size is not None:

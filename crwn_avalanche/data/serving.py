@@ -1,5 +1,7 @@
 """Tasks that serve a source's examples, from memory or from where they are."""
 
+import functools
+
 import torch
 from torch import Tensor
 
@@ -28,10 +30,12 @@ class StreamedTask(TaskData):
 
 
 class KeptTask(StreamedTask):
-    """Reads its source once, and keeps the values: as bytes where that loses nothing."""
+    """Reads its source once, at first use, and keeps the values: as bytes where that loses nothing."""
 
-    def __init__(self, part: Part, preprocessing: Preprocessing) -> None:
-        super().__init__(part, preprocessing)
+    @functools.cached_property
+    @torch.inference_mode(False)  # the first use may be an evaluation
+    def kept(self) -> OnDevices:
+        part, preprocessing = self.part, self.preprocessing
         values = torch.empty(len(self), *preprocessing.shape, dtype=torch.uint8)
         for run in chunks(len(self), preprocessing.shape):
             batch = part.source.read(part.rows[run], preprocessing.shape)
@@ -42,8 +46,8 @@ class KeptTask(StreamedTask):
                 else:
                     values = as_floats(values)
             values[run] = batch if values.dtype == torch.uint8 else as_floats(batch)
-        self.kept = OnDevices(values)
         del self.part  # the source may hold much memory, or a temporary file
+        return OnDevices(values)
 
     def values(self, indices: Tensor) -> Tensor:
         return as_floats(self.kept.on(indices.device).index_select(0, indices))

@@ -62,6 +62,8 @@ class TaskStream:
             the same examples up to there.
         preprocessing: How a file becomes a model's input, as JSON values.
         task_labels: The label of each experience; by default its position.
+        scenario: ``task``, ``domain`` or ``class``, if the user chose one.
+        class_order: For a split by class: the source's class numbers, in the order in which they arrive.
         renamed: For a single task, which is named after its folder: the fingerprints under other task names.
     """
 
@@ -75,8 +77,9 @@ class TaskStream:
     fingerprints: Sequence[str]
     preprocessing: dict[str, Any]
     task_labels: Sequence[int] | None = None
-    renamed: Callable[[Sequence[str]], Sequence[str]] | None = None
     scenario: str | None = None
+    class_order: list[int] | None = None
+    renamed: Callable[[Sequence[str]], Sequence[str]] | None = None
 
     @property
     def labels(self) -> list[int]:

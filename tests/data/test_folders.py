@@ -11,7 +11,7 @@ from support import results_of, same_state
 import crwn_avalanche as crwn
 from crwn_avalanche import CRWNError, FolderTasks
 from crwn_avalanche.cli import main
-from crwn_avalanche.data.sources import folders
+from crwn_avalanche.data.sources.files import ImageFiles
 
 TASKS = {"task 2": ["cat", "élan"], "task 10": ["cat", "dog", "train"]}
 
@@ -110,8 +110,10 @@ def test_the_fingerprint_follows_the_data_and_not_its_place(root, tmp_path):
 @pytest.mark.parametrize("size", [None, 5])
 def test_kept_data_is_not_read_again_and_streamed_data_equals_it(root, monkeypatch, size):
     kept, streamed = (FolderTasks(root, size=size, memory_mb=budget).data for budget in (1, 0))
-    reads, read_image = [], folders.read_image
-    monkeypatch.setattr(folders, "read_image", lambda path: reads.append(path) or read_image(path))
+    reads, read = [], ImageFiles.read
+    monkeypatch.setattr(
+        ImageFiles, "read", lambda files, rows, shape: reads.extend(rows) or read(files, rows, shape)
+    )
     rows = torch.tensor([7, 0, 7])
     expected = kept.train[1].inputs(rows)
     assert not reads
@@ -228,5 +230,5 @@ def test_training_on_other_data_spares_the_old_tasks_or_warns(root, tmp_path):
     assert {each.class_name for each in crwn.predict(model, root, "task 11")} <= {"ant", "cat"}
     with pytest.warns(UserWarning, match="has learned 'task 2', and trains over it"):
         train(FolderTasks(root / "task 11").train_stream)
-    with pytest.warns(UserWarning, match="predict and export will apply the model's"):
+    with pytest.warns(UserWarning, match=r"mean=\(0.5,\).*but the model's earlier tasks had"):
         train(FolderTasks(root, mean=0.5).train_stream[-1])

@@ -5,10 +5,11 @@ import zlib
 import numpy as np
 import pytest
 import torch
-from PIL import Image
+from PIL import Image, ImageOps
 
 from crwn_avalanche.data.images import find_files, natural_key, read_image
 from crwn_avalanche.data.preprocessing import Preprocessing, conform
+from crwn_avalanche.data.sources.files import ImageFiles
 from crwn_avalanche.errors import CRWNError
 
 COLOUR = np.random.default_rng(0).integers(0, 256, (6, 9, 3), dtype=np.uint8)
@@ -68,6 +69,36 @@ def test_exif_rotation_is_undone(tmp_path, name):
     exif[0x0112] = 6
     read = through_file(Image.fromarray(np.rot90(upright)), tmp_path / name, exif=exif, lossless=True)
     assert torch.allclose(read, planes(upright), atol=0.05)
+
+
+@pytest.mark.parametrize("tag", range(1, 9))
+@pytest.mark.parametrize(
+    "values", [GREY, COLOUR, GREY.astype(np.uint16) * 257], ids=["grey", "colour", "deep"]
+)
+def test_every_orientation_of_a_tiff_is_undone(tmp_path, tag, values):
+    stored = Image.fromarray(COLOUR if values.ndim == 3 else GREY)
+    stored.getexif()[274] = tag
+    upright = planes(np.array(ImageOps.exif_transpose(stored)))
+    for compression in (None, "tiff_lzw"):
+        read = through_file(
+            Image.fromarray(values), tmp_path / "a.tif", tiffinfo={274: tag}, compression=compression
+        )
+        assert torch.equal(read, upright)
+
+
+@pytest.mark.parametrize("values", [GREY, COLOUR, np.sort(COLOUR, 1)], ids=["grey", "colour", "smooth"])
+def test_the_short_cut_for_plain_pngs_gives_what_the_long_way_does(tmp_path, values):
+    path, rows = tmp_path / "a.png", np.arange(1)
+    expected = through_file(Image.fromarray(values), path)[None]
+    files = ImageFiles([(str(path), 0)], "a")
+    quick = files.read(rows, files.shape)
+    assert quick.dtype == torch.uint8 and torch.equal(quick.float() / 255, expected)
+    content = path.read_bytes()
+    path.write_bytes(content[:41] + b"??" + content[43:])
+    with pytest.raises(CRWNError, match=r"a\.png"):
+        files.read(rows, files.shape)
+    Image.fromarray(values).save(path, transparency=values[0, 0].item() if values.ndim == 2 else (0, 0, 0))
+    assert ImageFiles([(str(path), 0)], "a").byte_shape is None
 
 
 def claim_size(path, side):

@@ -12,6 +12,8 @@ from crwn_avalanche.errors import CRWNError, check_int, check_memory, check_numb
 
 
 def rotated(base: Base, angles: Sequence[float]) -> Cut:
+    if len(base.shape) != 3:
+        raise CRWNError(f"only images can be rotated, and these examples have the shape {base.shape}")
     return ((f"{angle:g}°", base.viewed(functools.partial(rotate, angle=angle))) for angle in angles)
 
 

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from crwn_avalanche.data.images import existing, plain_name
+from crwn_avalanche.data.images import existing, plain_name, user_path
 from crwn_avalanche.data.options import Options
 from crwn_avalanche.data.preprocessing import as_floats, conform
 from crwn_avalanche.errors import CRWNError, check_choice
@@ -27,6 +27,8 @@ class Source:
         shape: The shape of a typical example, channels first.
         pixels: Whether ``read`` gives images whose values run from 0 (black) to 1 (white).
         digest: Changes whenever an example does.
+        names: The name of each class number, if the source knows them.
+        byte_shape: A shape in which ``read`` is sure to give bytes, if there is one.
     """
 
     where: str
@@ -34,6 +36,8 @@ class Source:
     shape: tuple[int, ...]
     pixels: bool
     digest: str
+    names: dict[int, str] | None = None
+    byte_shape: tuple[int, ...] | None = None
 
     def example(self, row: int) -> Tensor:
         """One example as float32, not yet normalised. Examples may differ in size."""
@@ -78,13 +82,6 @@ Parts = dict[str, Part]  # by split: "train", "test" or "valid"
 Tasks = dict[str, Parts]  # by task name
 Reader = TypeVar("Reader", bound=Callable[[Any, Options], Tasks])
 
-SPLIT_NAMES = {
-    **dict.fromkeys(("train", "training"), "train"),
-    **dict.fromkeys(("test", "testing"), "test"),
-    **dict.fromkeys(("val", "valid", "validation"), "valid"),
-}
-
-
 _RECOGNISERS: dict[str, tuple[bool, Callable[[Any], Any]]] = {}
 
 
@@ -95,13 +92,14 @@ def reads(name: str, recognises: Callable[[Any], Any], *, last: bool = False) ->
 
 
 def read_source(given: Any, options: Options) -> Tasks:
-    """The tasks of a path or an object, from the first reader that recognises it."""
+    """The tasks of a path, a name or an object, from the first reader that recognises it."""
     if isinstance(given, str | os.PathLike):
         if options.test is not None:
             raise CRWNError(
-                "test goes with a base that is a dataset: a folder or a file holds its own test data"
+                "test goes with a dataset or a tuple: a folder, a file or a named data set holds its own test data"
             )
-        given = existing(given)
+        if not isinstance(given, str) or os.path.exists(user_path(given)):  # noqa: PTH110
+            given = existing(given)
     readers = registered("source")
     for name in sorted(readers, key=lambda name: _RECOGNISERS[name][0]):
         if _RECOGNISERS[name][1](given):

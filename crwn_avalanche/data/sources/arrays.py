@@ -1,5 +1,6 @@
 """Examples held in arrays, tensors and torch datasets."""
 
+import bisect
 import hashlib
 import math
 from collections.abc import Iterable, Iterator, Mapping
@@ -10,7 +11,7 @@ import numpy as np
 import torch
 from PIL import Image
 from torch import Tensor
-from torch.utils.data import IterableDataset, TensorDataset
+from torch.utils.data import ConcatDataset, IterableDataset, Subset, TensorDataset
 
 from crwn_avalanche.data.images import pixels_of, plain_name
 from crwn_avalanche.data.options import Options
@@ -109,13 +110,15 @@ class ArraySource(_Numbers):
             raise CRWNError(f"{where} has {len(self.labels)} labels for inputs of shape {values.shape}")
         runs = chunks(len(self.labels), self._raw(np.arange(1)).shape[1:])
         self._survey(self._raw(np.arange(run.start, run.stop)) for run in runs)
+        if self.white == 255 and self._raw(np.arange(1)).dtype == np.uint8:
+            self.byte_shape = self.shape
 
     def _raw(self, rows: np.ndarray) -> np.ndarray:
         return _channels_first(as_array(self.values[rows]), self.options.channels_last, self.where)
 
     def read(self, rows: np.ndarray, shape: tuple[int, ...]) -> Tensor:
-        if (self.white, shape) == (255, self.shape) and (raw := self._raw(rows)).dtype == np.uint8:
-            return torch.from_numpy(np.ascontiguousarray(raw))
+        if shape == self.byte_shape:
+            return torch.from_numpy(np.ascontiguousarray(self._raw(rows)))
         batch = torch.empty(len(rows), *shape)
         for run in chunks(len(rows), self.shape):
             batch[run] = conform(_floats(self._raw(rows[run])) / (self.white or 1), shape, self.where)
@@ -130,6 +133,20 @@ class DatasetSource(_Numbers):
         labels: list = []
         self._survey(self._inputs(labels))
         self.labels = as_labels(labels, where)
+        self._find_names()
+
+    def _find_names(self) -> None:
+        """The parts of a concatenation may each number their classes in their own way."""
+        owners = [_owner(self.dataset, row) for row in range(len(self.labels))]
+        known = {key: vocabulary_of(owner) for key, owner in {id(each): each for each in owners}.items()}
+        spelled = [known[id(owner)].get(n) for owner, n in zip(owners, self.labels.tolist(), strict=True)]
+        first, *others = known.values()
+        if None in spelled:
+            return
+        if all(names == first for names in others):
+            self.names = first
+        else:
+            self.labels = np.array(spelled)
 
     def _inputs(self, labels: list) -> Iterator[np.ndarray]:
         if not len(self.dataset):
@@ -152,7 +169,30 @@ class DatasetSource(_Numbers):
         return _floats(self._item(row)[0][0]) / (self.white or 1)
 
 
-@reads("dataset", lambda given: not isinstance(given, Path), last=True)
+def _owner(dataset: Any, row: int) -> Any:
+    """The dataset that an example comes from, through subsets and concatenations."""
+    if type(dataset) is Subset:
+        return _owner(dataset.dataset, int(dataset.indices[row]) % len(dataset.dataset))  # type: ignore[arg-type]
+    if type(dataset) is ConcatDataset:
+        part = bisect.bisect_right(dataset.cumulative_sizes, row)
+        return _owner(dataset.datasets[part], row - [0, *dataset.cumulative_sizes][part])
+    return dataset
+
+
+def vocabulary_of(dataset: Any) -> dict[int, str]:
+    """The name of each class number. Empty if the dataset has none, or changes its labels on the way out."""
+    numbers, classes = getattr(dataset, "class_to_idx", None), getattr(dataset, "classes", None)
+    if isinstance(numbers, Mapping):
+        names = {number: name for name, number in numbers.items()}
+    else:
+        names = dict(enumerate(classes)) if isinstance(classes, list | tuple | np.ndarray) else {}
+    usable = all(isinstance(name, str) for name in names.values()) and len(set(names.values())) == len(names)
+    if not usable or getattr(dataset, "target_transform", None) is not None:
+        return {}
+    return {number: plain_name(name) for number, name in names.items()}
+
+
+@reads("dataset", lambda given: not isinstance(given, Path | str), last=True)
 def read_dataset(data: Any, options: Options) -> Tasks:
     return read_datasets({"base": data}, None if options.test is None else {"base": options.test}, options)
 

@@ -11,7 +11,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from crwn_avalanche.data.download import MD5
+from crwn_avalanche.data.download import MD5, cache_folder, download_mnist
+from crwn_avalanche.data.images import user_path
 from crwn_avalanche.data.options import Options
 from crwn_avalanche.data.sources import Part, Parts, Tasks, reads
 from crwn_avalanche.data.sources.arrays import ArraySource
@@ -66,7 +67,7 @@ def read_idx(path: Path, dimensions: int) -> Tensor:
 
 @reads("idx", lambda given: isinstance(given, Path) and find_files(given))
 def read_idx_folder(root: Path, options: Options) -> Tasks:
-    return {"base": as_parts(*read_digits(root, 256), options, str(root))}
+    return {"base": as_parts(*read_mnist(root, num_classes=256), options, str(root))}
 
 
 def as_parts(train: Digits, test: Digits, options: Options, where: str) -> Parts:
@@ -74,11 +75,21 @@ def as_parts(train: Digits, test: Digits, options: Options, where: str) -> Parts
     return {split: Part.whole(ArraySource(*digits, options, f"{where} ({split})")) for split, digits in named}
 
 
-def read_digits(root: Path, num_classes: int, failure: str = "") -> tuple[Digits, Digits]:
-    """The training and the test data. ``failure`` says why files may be missing."""
-    files = find_files(root)
+def read_mnist(
+    root: str | Path | None, *, num_classes: int = 10, download: bool = False
+) -> tuple[Digits, Digits]:
+    """The training and test digits under ``root``; with None, in the cache folder, fetched if need be."""
+    folder = cache_folder() if root is None else user_path(root)
+    files, failure = find_files(folder), ""
+    # A user's folder that has some of the files may hold other data, which MNIST's must not be mixed into.
+    if (root is None and len(files) < len(FILES)) or (download and not files):
+        try:
+            download_mnist(folder / "MNIST" / "raw")
+        except OSError as error:
+            failure = f"The download failed ({error}). "
+        files = find_files(folder)
     if missing := [name for name in FILES if name not in files]:
-        place = next((path.parent for path in files.values()), root / "MNIST" / "raw")
+        place = next((path.parent for path in files.values()), folder / "MNIST" / "raw")
         raise CRWNError(
             f"MNIST is missing. {failure}Put {', '.join(missing)} (gzipped or not) in {place}, or point "
             "--data_root (in Python, dataset_root) at a folder that holds MNIST/raw."
