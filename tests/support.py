@@ -62,7 +62,7 @@ def scalars(folder):
 
 def results_of(folder, timings=True):
     results = json.loads((folder / "results.json").read_text(encoding="utf-8"))
-    varying = ("train_seconds", "eval_seconds", "hardware")
+    varying = ("train_seconds", "eval_seconds", "encode_seconds", "hardware")
     return results if timings else {key: value for key, value in results.items() if key not in varying}
 
 

@@ -11,6 +11,7 @@ _COMMON_KEYS = {
     "seed": ("N", "decides the fixed weights, the contexts' start and the order of examples"),
     "tasks": ("N", "keep the first N tasks"),
     "evaluate": ("WHICH", "after each task: all, seen (default), or current with a final pass"),
+    "scenario": ("WHICH", "task, domain or class: what a method is told at test time"),
     "devices": ("N", "processes to train on"),
 }
 

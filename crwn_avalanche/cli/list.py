@@ -13,6 +13,7 @@ def execute(args: Namespace) -> None:
     for title, names in {
         "configs": shipped_names(),
         "strategies": sorted(choices("strategy")),
+        "plugins": sorted(choices("plugin")),
         **{f"{kind}s": registered(kind) for kind in ("model", "encoder", "benchmark", "source")},
     }.items():
         print(

@@ -3,7 +3,9 @@
 import dataclasses
 from typing import Any
 
+from crwn_avalanche.benchmarks.foreign import ForeignBenchmark
 from crwn_avalanche.benchmarks.stream import Benchmark
+from crwn_avalanche.errors import CRWNError
 from crwn_avalanche.models.base import ContinualModel
 from crwn_avalanche.recipes import Recipe
 from crwn_avalanche.records.config import Config
@@ -19,7 +21,7 @@ from avalanche.training.plugins import EvaluationPlugin
 _HARDWARE = ("accelerator", "devices", "num_nodes", "precision", "parallel", "threads")
 
 
-def build_model(config: Config, benchmark: Benchmark) -> ContinualModel:
+def build_model(config: Config, benchmark: Benchmark | ForeignBenchmark) -> ContinualModel:
     build, arguments = named("model", config.model)
     with seeded(config.seed), using_threads(config.threads):
         return build(
@@ -40,7 +42,19 @@ def build_strategy(config: Config, model: ContinualModel) -> Any:
     recipe = Recipe(**config.recipe)
     evaluator = EvaluationPlugin(TaskMetrics(config.split), loggers=[])
     ours = {"recipe": recipe, "seed": config.seed, **{name: getattr(config, name) for name in _HARDWARE}}
+    if config.scenario:
+        ours["scenario"] = config.scenario
+    if plugins := arguments.pop("plugins"):
+        ours["plugins"] = [_build_plugin(values) for values in plugins]
     if issubclass(cls, ContinualStrategy):
         return cls(model=model, evaluator=evaluator, **ours, **arguments)
     ours["eval_mb_size"] = arguments.pop("eval_mb_size")
     return build_adopted(cls, arguments, model=model, evaluator=evaluator, **ours)
+
+
+def _build_plugin(values: dict[str, Any]) -> Any:
+    cls, arguments = named("plugin", values)
+    try:
+        return cls(**arguments)
+    except (TypeError, ValueError, AssertionError, AttributeError) as error:
+        raise CRWNError(f"{values['name']} refused its arguments ({type(error).__name__}: {error})") from None

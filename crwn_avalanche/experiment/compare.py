@@ -11,17 +11,18 @@ from crwn_avalanche.errors import CRWNError
 from crwn_avalanche.experiment.runner import OtherExperiment, Run
 from crwn_avalanche.experiment.terminal import print_table, say
 from crwn_avalanche.records import tables
+from crwn_avalanche.records.comparison import read_comparison, summarize, write_comparison
 from crwn_avalanche.records.config import Config, write_config
 from crwn_avalanche.records.folder import check_free, clear, folder_name, locked
 from crwn_avalanche.records.outputs import inside, own_outputs, write_outputs
-from crwn_avalanche.records.results import read_results
+from crwn_avalanche.records.results import learned_from, read_results
 from crwn_avalanche.records.sections import complete
 
 
 def compare(configs: Sequence[Config], folder: Path, overwrite: bool = False) -> bool:
     """Run what is not complete yet, and write the table of all that the folder holds. True if none failed."""
     with locked(folder):
-        entries = tables.read_comparison(folder) if (folder / "comparison.json").exists() else []
+        entries = read_comparison(folder) if (folder / "comparison.json").exists() else []
         if not entries:
             check_free(folder)
         own_outputs(folder, tables.TABLES)
@@ -34,7 +35,7 @@ def compare(configs: Sequence[Config], folder: Path, overwrite: bool = False) ->
         before = list(entries)
         jobs = [(config, _entry(entries, config.name, config.seed)) for config in configs]
         places = {(entry["name"], entry["seed"]): inside(folder, entry["folder"]) for entry in entries}
-        tables.write_comparison(folder, entries)
+        write_comparison(folder, entries)
         for number, (config, entry) in enumerate(jobs):
             say(f"{config.name}, seed {config.seed}")
             row = {seed: place for (name, seed), place in places.items() if name == config.name}
@@ -43,7 +44,7 @@ def compare(configs: Sequence[Config], folder: Path, overwrite: bool = False) ->
                 _run(config, row, replaced)
                 entry["error"] = None
             except OtherExperiment as error:  # no failure of this run: the results stay as they are
-                tables.write_comparison(
+                write_comparison(
                     folder, [e for e in entries if e in before or (folder / e["folder"]).exists()]
                 )
                 advice = (
@@ -55,7 +56,7 @@ def compare(configs: Sequence[Config], folder: Path, overwrite: bool = False) ->
                     str(error) if isinstance(error, CRWNError) else f"{type(error).__name__}: {error}"
                 )
                 say(f"failed: {entry['error']}")
-            tables.write_comparison(folder, entries)
+            write_comparison(folder, entries)
         _show(folder)
     return not any(entry["error"] for _, entry in jobs)
 
@@ -83,14 +84,16 @@ def _run(config: Config, row: dict[int, Path], replaced: list[int]) -> None:
     run = Run(config, next(iter(kept), None))
     for other in kept:
         run.check_config(other, "seed")
+    if kept and folder not in kept:
+        run.check_other_seed(kept[0])  # the others were checked against it in their turn
     for seed in replaced:  # all at once, so that a row never mixes two configs
         if row[seed].exists():
             with locked(row[seed]):
                 clear(row[seed])
     if folder in kept:
         results = read_results(folder)
-        learned = results["task_names"][: len(results["accuracy_matrix"])]
-        run.check_data(results["data"]["fingerprint"], learned, folder)
+        learned, fingerprint = learned_from(results)
+        run.check_data(fingerprint, learned, folder)
         if results["complete"] and len(learned) == run.tasks:
             say("already complete")
             return
@@ -125,9 +128,9 @@ def _in_own_process(config: Config, folder: Path, mode: str) -> None:
 
 
 def _show(folder: Path) -> None:
-    rows = tables.summarize(folder)
+    rows = summarize(folder)
     tables.write_tables(folder, rows)
     header, body = tables.table_cells(rows)
     print_table([title.replace(" ", "\n", 1) for title in header], body)
     say(*tables.table_notes(rows))
-    say(f"Tables: {folder / 'table'}.csv, .md, .tex. Curves: tensorboard --logdir {folder}")
+    say(f"Tables: {folder / 'table'}.csv, .md, .tex, and seeds.csv. Curves: tensorboard --logdir {folder}")

@@ -2,16 +2,15 @@
 
 import contextlib
 import dataclasses
-import importlib.metadata
-import platform
-import statistics
 import time
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 from crwn_avalanche.errors import CRWNError, differences
 from crwn_avalanche.experiment import build
 from crwn_avalanche.experiment.events import EventLog
+from crwn_avalanche.experiment.measures import results_of
 from crwn_avalanche.experiment.terminal import progress_bar, say
 from crwn_avalanche.recipes import Recipe
 from crwn_avalanche.records import sections
@@ -19,14 +18,13 @@ from crwn_avalanche.records.arguments import Location
 from crwn_avalanche.records.config import SECTIONS, Config, read_config, write_config
 from crwn_avalanche.records.folder import check_free, clear, holds_run, locked, run_name
 from crwn_avalanche.records.outputs import own_outputs
-from crwn_avalanche.records.results import write_results
+from crwn_avalanche.records.results import learned_from, read_results, write_results
 from crwn_avalanche.report.page import write_page
 from crwn_avalanche.report.plugin import GeometryPlugin
 from crwn_avalanche.seam.plugins import without_loggers
 from crwn_avalanche.storage.checkpoint import Checkpoint
 from crwn_avalanche.strategies.hardware import gather, on_rank_zero, stop_other_ranks
 
-_LIBRARIES = ("crwn-avalanche", "torch", "torchvision", "lightning", "avalanche-lib", "numpy")
 # These change where or how far a run goes, but not what it learns.
 _FREE = (
     *("format_version", "name", "tasks", "data_root", "report", "published", "published_deviation"),
@@ -46,6 +44,7 @@ class _Progress:
     task_names: list[str] = dataclasses.field(default_factory=list)
     train_seconds: float = 0.0
     eval_seconds: float = 0.0
+    encode_seconds: float = 0.0
     evaluations: int = 0
     event_sizes: dict[str, int] = dataclasses.field(default_factory=dict)
 
@@ -118,6 +117,17 @@ class Run:
                 break
         raise OtherExperiment(f"{folder} holds a run on other data: {cause}")
 
+    def check_other_seed(self, folder: Path) -> None:
+        """Refuse data other than that of the run in ``folder``, beyond what the two seeds decide."""
+        results = read_results(folder)
+        learned, fingerprint = learned_from(results)
+        if not self.benchmark.data.begins_with(learned, fingerprint):
+            theirs = dataclasses.replace(self.config, seed=results["seed"], tasks=len(learned))
+            if not sections.build_benchmark(theirs).data.begins_with(learned, fingerprint):
+                raise OtherExperiment(
+                    f"{folder} holds a run on other data, which cannot be averaged with this one"
+                )
+
     def _claim(self, resume: bool, overwrite: bool) -> bool:
         """Whether there is a checkpoint to go on from."""
         self._cleanup.enter_context(locked(self.folder))
@@ -134,7 +144,7 @@ class Run:
     def _resume(self) -> None:
         self.progress = _Progress(**self.strategy._resume(self.folder))
         self.check_data(self.progress.fingerprint, self.progress.task_names, self.folder)
-        if self._joint and self.metrics.learned < self.tasks:
+        if self.joint and self.metrics.learned < self.tasks:
             raise CRWNError("a jointly trained run cannot be extended: start a new one with all the tasks")
 
     def _open(self) -> None:
@@ -153,7 +163,7 @@ class Run:
             )
 
     @property
-    def _joint(self) -> bool:
+    def joint(self) -> bool:
         return bool(getattr(self.strategy, "joint", False))
 
     def _to_evaluate(self, learned: int) -> range:
@@ -165,93 +175,57 @@ class Run:
         progress, done = self.progress, self.metrics.learned
         if not done:
             self._evaluate()  # the untrained model, which forward transfer is measured against
-        stops = [n for n in range(done + 1, self.tasks + 1) if n == self.tasks or not self._joint]
+        stops = [n for n in range(done + 1, self.tasks + 1) if n == self.tasks or not self.joint]
         bar = progress_bar(self.config.name, self.tasks, done) if self.events else contextlib.nullcontext()
         with bar as update:
             for learned in stops:
-                start = self._training_clock()
-                self.strategy.train(self.benchmark.train_stream[learned - 1])
-                progress.train_seconds += self._training_clock() - start
+                with self._timed("train_seconds"):
+                    self.strategy.train(self.benchmark.train_stream[learned - 1])
                 self._evaluate()
                 progress.task_names = self.benchmark.task_names[:learned]
                 progress.fingerprint = self.benchmark.data.fingerprints[learned - 1]
                 progress.event_sizes = self.events.sizes() if self.events else {}
                 self.strategy._save(self.folder, extra=dataclasses.asdict(progress))
                 if update:
-                    write_results(self.folder, self._results(complete=False))
+                    write_results(self.folder, results_of(self, complete=False))
                     update(learned, self._seconds_left(), self.metrics.accuracy[learned][learned - 1])
         if not stops and len(self.metrics.accuracy[done]) < self.tasks:
             self._evaluate()  # the run is ended earlier than it was meant to, so it lacks its final pass
         gather(self.strategy.fabric, None)
 
-    def _training_clock(self) -> float:
-        """Stands still while figures are drawn."""
-        return time.perf_counter() - (self.figures.seconds if self.figures else 0)
+    @contextlib.contextmanager
+    def _timed(self, key: str) -> Iterator[None]:
+        """Count the time under ``key``, except what goes into drawing figures and what the backbone takes."""
+
+        def clocks() -> list[float]:
+            return [
+                time.perf_counter(),
+                *(getattr(p, "seconds", 0) for p in (self.figures, self.model.backbone)),
+            ]
+
+        start = clocks()
+        yield
+        whole, drawing, encoding = (now - then for now, then in zip(clocks(), start, strict=True))
+        vars(self.progress)[key] += whole - drawing - encoding
+        self.progress.encode_seconds += encoding
 
     def _evaluate(self) -> None:
         if tasks := self._to_evaluate(self.metrics.learned):
-            start = time.perf_counter()
-            self.strategy.eval(self.benchmark.streams[self.config.split][tasks.start : tasks.stop])
-            self.progress.eval_seconds += time.perf_counter() - start
+            with self._timed("eval_seconds"):
+                self.strategy.eval(self.benchmark.streams[self.config.split][tasks.start : tasks.stop])
             self.progress.evaluations += len(tasks)
 
     def _seconds_left(self) -> float:
         progress, learned = self.progress, self.metrics.learned
         evaluations = sum(len(self._to_evaluate(n)) for n in range(learned + 1, self.tasks + 1))
-        training = progress.train_seconds * (self.tasks - learned) / learned
+        training = (progress.train_seconds + progress.encode_seconds) * (self.tasks - learned) / learned
         return training + progress.eval_seconds * evaluations / progress.evaluations
 
     def _finish(self, events: EventLog) -> dict[str, Any]:
-        results = self._results(complete=True)
+        results = results_of(self, complete=True)
         events.log_summary(self.config, results)
         events.writer.close()
         write_results(self.folder, results)
         if self.config.report:
             write_page(self.folder, self.model, self.benchmark.data)
         return results
-
-    def _results(self, complete: bool) -> dict[str, Any]:
-        config, model, data = self.config, self.model, self.benchmark.data
-        measured = self.metrics.result()
-        matrix = [row + [None] * (self.tasks - len(row)) for row in measured["accuracy_matrix"]]
-        losses = dict(
-            zip(*self.strategy.evaluator.all_metric_results.get("loss/train", ((), ())), strict=True)
-        )
-        shared_bytes = model.stored_bytes(None)
-        task_bytes = sum(tensor.nbytes for tensor in model.state_dict().values()) - shared_bytes
-        return {
-            "name": config.name,
-            "complete": complete,
-            "strategy": config.strategy["name"],
-            "model": config.model["name"],
-            "seed": config.seed,
-            **measured,
-            "accuracy_matrix": matrix,
-            "train_loss": [losses.get(learned + 1) for learned in range(len(matrix))],
-            "task_names": list(data.task_names),
-            "task_labels": data.labels,
-            "parameters_per_task": round(statistics.fmean(map(model.parameters_per_task, model.task_labels))),
-            "bytes_per_task": round(task_bytes / len(model.tasks)),
-            "shared_bytes": shared_bytes,
-            "train_seconds": self.progress.train_seconds,
-            "eval_seconds": self.progress.eval_seconds,
-            "published": config.published,
-            "published_deviation": config.published_deviation,
-            "data": {
-                "name": data.name,
-                "fingerprint": self.progress.fingerprint,
-                "tasks": self.tasks,
-                "split": config.split,
-                "sample": bool(config.data.get("sample")),
-            },
-            "hardware": {
-                "device": self.strategy.device.type,
-                "processes": self.strategy.fabric.world_size,
-                "parallel": self.strategy.parallel,
-                "threads": config.threads,
-            },
-            "versions": {
-                "python": platform.python_version(),
-                **{n: importlib.metadata.version(n) for n in _LIBRARIES},
-            },
-        }

@@ -51,12 +51,17 @@ def print_results(results: dict[str, Any]) -> None:
     data = results["data"]
     rows = [
         ("data", f"{data['name']}, {counted(data['tasks'], 'task')}, {data['split']} split"),
+        ("scenario", results["scenario"]),
+        ("final accuracy, %", percent(results["final_accuracy"])),
         ("mean accuracy, %", percent(results["mean_accuracy"])),
+        ("average incremental, %", percent(results["average_incremental_accuracy"])),
         ("learning accuracy, %", percent(results["learning_accuracy"])),
         ("forgetting, points", percent(results["forgetting"])),
         *([("published, %", f"{results['published']:.2f}")] if results["published"] else []),
         ("parameters a task", amount(results["parameters_per_task"])),
         ("bytes a task", amount(results["bytes_per_task"])),
+        ("memory, bytes", amount(results["memory_bytes"])),
+        *([("encoding, s", f"{results['encode_seconds']:.1f}")] if results["backbone"] else []),
         ("training, s", f"{results['train_seconds']:.1f}"),
         ("evaluation, s", f"{results['eval_seconds']:.1f}"),
     ]

@@ -14,6 +14,7 @@ from crwn_avalanche.storage.files import check_version, user_path, write_atomica
 
 FORMAT_VERSION = 1
 SECTIONS = ("strategy", "model", "data", "recipe")
+SCENARIOS = ("task", "domain", "class")
 # Keys that people expect at the top.
 _MISPLACED = {
     **{key: f"recipe.{key}" for key in ("epochs", "steps", "lr", "batch_size", "optimizer")},
@@ -32,6 +33,10 @@ class Config:
     """See docs/config.md. The four sections are checked later, against what they name.
 
     A key that a stored config lacks takes its default here, so a new key's default must change nothing.
+
+    Attributes:
+        folder: No key: where relative paths start from.
+        leftovers: No key: the dotted keys that the file meant for a class which a flag has replaced.
     """
 
     format_version: int = FORMAT_VERSION
@@ -41,6 +46,7 @@ class Config:
     tasks: int | None = None
     evaluate: str = "seen"
     split: str = "test"
+    scenario: str | None = None
     strategy: dict[str, Any] = dataclasses.field(default_factory=dict)
     model: dict[str, Any] = dataclasses.field(default_factory=dict)
     data: dict[str, Any] = dataclasses.field(default_factory=dict)
@@ -54,7 +60,8 @@ class Config:
     report: bool = True
     published: float | None = None
     published_deviation: float | None = None
-    folder: Path = dataclasses.field(default_factory=Path.cwd)  # no key: where relative paths start from
+    folder: Path = dataclasses.field(default_factory=Path.cwd)
+    leftovers: tuple[str, ...] = ()
 
     def __post_init__(self) -> None:
         if not self.name.strip():
@@ -64,6 +71,8 @@ class Config:
             if isinstance(getattr(self, name), int):
                 check_int(name, getattr(self, name), maximum=2**31 - 1)
         check_choice("evaluate", self.evaluate, ("all", "seen", "current"))
+        if self.scenario is not None:
+            check_choice("scenario", self.scenario, SCENARIOS)
         check_choice("split", self.split, ("test", "valid"))
         check_choice("parallel", self.parallel, ("auto", "task", "data"))
 
@@ -73,7 +82,9 @@ class Config:
         return {key: getattr(self, key) for key in KEYS if key not in SECTIONS} | inner
 
 
-KEYS = {key: parameter for key, parameter in parameters_of(Config).items() if key != "folder"}
+KEYS = {
+    key: parameter for key, parameter in parameters_of(Config).items() if key not in ("folder", "leftovers")
+}
 
 
 def shipped_names() -> list[str]:
@@ -104,28 +115,58 @@ def read_config(path: Path, overrides: Mapping[str, str] | None = None) -> Confi
     for section in SECTIONS:
         given = values.get(section)
         values[section] = {"name": given} if isinstance(given, str) else {} if given is None else given
-    for key, text in (overrides or {}).items():
+    leftovers = _leftovers(values, overrides := overrides or {})
+    for key, text in overrides.items():
         _override(values, key, Flag(text))
+    _lift_scenario(values)
     if key := next((key for key in _MISPLACED if key in values), ""):
         raise CRWNError(f"unknown key {key}. Did you mean '{_MISPLACED[key]}'?")
     folder = Path.cwd() if path.is_relative_to(SHIPPED) else path.absolute().parent
-    return Config(**checked(values, KEYS, "", folder), folder=folder)
+    return Config(**checked(values, KEYS, "", folder), folder=folder, leftovers=leftovers)
 
 
 def write_config(config: Config, folder: Path) -> None:
     def stored(value: Any) -> Any:
         if isinstance(value, Location):
             return os.path.relpath(value, folder.resolve()) if value.movable else str(value)
+        if isinstance(value, list):
+            return [stored(item) for item in value]
         return {key: stored(item) for key, item in value.items()} if isinstance(value, dict) else value
 
     write_atomically(folder / "config.yaml", dump_yaml({key: stored(getattr(config, key)) for key in KEYS}))
+
+
+def _leftovers(values: dict[str, Any], overrides: Mapping[str, str]) -> tuple[str, ...]:
+    found, renamed = [], {}
+    for section in ("strategy", "model", "data"):
+        given = values[section] if isinstance(values[section], dict) else {}
+        name = overrides.get(section, overrides.get(f"{section}.name", given.get("name")))
+        renamed[section] = name != given.get("name")
+        # A model that is not named is the strategy's own.
+        if renamed[section] or (section == "model" and name is None and renamed["strategy"]):
+            found += [f"{section}.{key}" for key in given]
+    return tuple(key for key in found if not any(f"{flag}.".startswith(f"{key}.") for flag in overrides))
+
+
+def _lift_scenario(values: dict[str, Any]) -> None:
+    """``data.scenario`` is ``scenario``, except where an imported function has a meaning of its own for it."""
+    data = values["data"]
+    if not isinstance(data, dict) or data.get("scenario") is None:
+        return
+    if data["scenario"] in SCENARIOS or "." not in str(data.get("name")):
+        spellings = [value for value in (data.pop("scenario"), values.get("scenario")) if value is not None]
+        values["scenario"], *other = [value for value in spellings if isinstance(value, Flag)] or spellings
+        if other and other[0] != values["scenario"]:
+            raise CRWNError(
+                f"scenario is {other[0]}, but data.scenario is {values['scenario']}: give only one"
+            )
 
 
 def _override(values: dict[str, Any], key: str, text: Flag) -> None:
     *parents, last = f"{key}.name".split(".") if key in SECTIONS and key != "recipe" else key.split(".")
     if parents and parents[0] not in SECTIONS:
         raise CRWNError(f"unknown key {key}. {suggest(parents[0], SECTIONS)}")
-    if parents:  # the published figure belongs to the experiment as it was
+    if parents or key == "scenario":  # the published figure belongs to the experiment as it was
         values.update(published=None, published_deviation=None)
     for parent in parents:
         if not isinstance(values.get(parent), dict):

@@ -23,7 +23,12 @@ def read_results(folder: Path) -> dict[str, Any]:
         math.fsum(
             value or 0 for row in (figures, *results["accuracy_matrix"]) for value in row
         )  # all numbers?
-    return results
+    return {"final_accuracy": results["mean_accuracy"], **results}  # which is all that older results have
+
+
+def learned_from(results: dict[str, Any]) -> tuple[list[str], str]:
+    """The names of the tasks that a run has learned, and their fingerprint."""
+    return results["task_names"][: len(results["accuracy_matrix"])], results["data"]["fingerprint"]
 
 
 def write_results(folder: Path, results: dict[str, Any]) -> None:

@@ -8,6 +8,7 @@ import sys
 from pathlib import Path
 from typing import Any
 
+from crwn_avalanche.benchmarks.foreign import ForeignBenchmark
 from crwn_avalanche.benchmarks.stream import Benchmark
 from crwn_avalanche.data.download import cache_folder
 from crwn_avalanche.errors import CRWNError, suggest
@@ -16,28 +17,32 @@ from crwn_avalanche.recipes import Recipe
 from crwn_avalanche.records.arguments import checked, parameters_of
 from crwn_avalanche.records.config import Config
 from crwn_avalanche.registry import registered, with_former_values
+from crwn_avalanche.seeding import seeded
 from crwn_avalanche.strategies.base import ContinualStrategy
 
 # isort: split
+import avalanche.training.plugins
 import avalanche.training.supervised
+from avalanche.core import BasePlugin
 from avalanche.training.templates import SupervisedTemplate
 
-_BASES = {"strategy": SupervisedTemplate, "model": ContinualModel}
+_BASES = {"strategy": SupervisedTemplate, "model": ContinualModel, "plugin": BasePlugin}
+_AVALANCHES = {"strategy": avalanche.training.supervised, "plugin": avalanche.training.plugins}
 # Arguments that come from elsewhere in the config, so that a section cannot contradict them.
 _SUPPLIED = {
-    "strategy": set(parameters_of(ContinualStrategy)) - {"router", "eval_mb_size"},
+    "strategy": set(parameters_of(ContinualStrategy)) - {"router", "eval_mb_size", "plugins"},
     "model": {"input_shape", "num_classes", "seed"},
-    "data": {"dataset_root", "seed", "download"},
+    "data": {"dataset_root", "seed", "download", "scenario"},
+    "plugin": set(),
 }
 _PLAIN = bool | int | float | str | None
 
 
 def choices(section: str) -> dict[str, Any]:
-    """The registry's names, and for a strategy Avalanche's too."""
-    theirs = {
-        name: value for name, value in vars(avalanche.training.supervised).items() if _fits(section, value)
-    }
-    return theirs | registered(section) if section != "data" else registered("benchmark")
+    """The registry's names, and Avalanche's strategies or plugins."""
+    theirs = vars(_AVALANCHES[section]) if section in _AVALANCHES else {}
+    ours = {} if section == "plugin" else registered("benchmark" if section == "data" else section)
+    return {name: value for name, value in theirs.items() if _fits(section, value)} | ours
 
 
 def complete(config: Config, stored: Config | None = None) -> Config:
@@ -47,6 +52,10 @@ def complete(config: Config, stored: Config | None = None) -> Config:
         stored: The config of the run to continue. What that lacks has, by default, its former value.
     """
     strategy = complete_section(config, "strategy", "CRWN", stored)
+    if strategy["plugins"]:
+        strategy["plugins"] = [
+            _plugin(entry, number, config) for number, entry in enumerate(strategy["plugins"])
+        ]
     default_model: Any = getattr(named("strategy", strategy)[0], "default_model", None)
     shared = default_model is None or strategy.get("joint")
     model = complete_section(config, "model", "MLP" if shared else default_model.__name__, stored)
@@ -60,21 +69,38 @@ def complete(config: Config, stored: Config | None = None) -> Config:
 
 
 def complete_section(config: Config, section: str, default: str, stored: Config | None) -> dict[str, Any]:
-    given = dict(getattr(config, section))
-    name = str(given.pop("name", default))
-    target = _find(section, name, config.folder)
-    parameters = parameters_of(target)
+    given = {"name": default, **getattr(config, section)}
+    return _completed(section, section, given, config, getattr(stored, section, {}))
+
+
+def _plugin(entry: Any, number: int, config: Config) -> dict[str, Any]:
+    given, where = {"name": entry} if isinstance(entry, str) else entry, f"strategy.plugins[{number}]"
+    if not isinstance(given, dict) or "name" not in given:
+        raise CRWNError(f"{where} must have a name, as in {{name: ReplayPlugin, mem_size: 200}}")
+    return _completed("plugin", where, given, config, {})
+
+
+def _completed(
+    section: str, where: str, given: dict[str, Any], config: Config, stored: dict[str, Any]
+) -> dict[str, Any]:
+    name = str(given["name"])
+    target = _find(section, name, config.folder, where)
+    parameters, supplied = parameters_of(target), _SUPPLIED[section]
     if section == "strategy":
-        inherited = ["eval_mb_size", "router"] if issubclass(target, ContinualStrategy) else ["eval_mb_size"]
+        inherited = ["eval_mb_size", "plugins", *["router"] * issubclass(target, ContinualStrategy)]
         parameters |= {key: parameters_of(ContinualStrategy)[key] for key in inherited}
-    parameters = {key: p for key, p in parameters.items() if key not in _SUPPLIED[section]}
+    if section == "data" and "." in name:  # another library's seed or root may mean something else than ours
+        supplied = supplied - given.keys()
+    parameters = {key: p for key, p in parameters.items() if key not in supplied}
+    dropped = [key for key in given if key not in parameters and f"{where}.{key}" in config.leftovers]
+    given = {key: value for key, value in given.items() if key not in ("name", *dropped)}
     values = {key: p.default for key, p in parameters.items() if isinstance(p.default, _PLAIN)}
-    if stored and getattr(stored, section).get("name") == name:
-        values |= {k: v for k, v in former_values(target, getattr(stored, section)).items() if k in values}
-    values |= checked(given, parameters, f"{section}.", config.folder, name)
+    if stored.get("name") == name:
+        values |= {key: value for key, value in former_values(target, stored).items() if key in values}
+    values |= checked(given, parameters, f"{where}.", config.folder, name)
     for key, parameter in parameters.items():
         if key not in values and parameter.default is inspect.Parameter.empty:
-            raise CRWNError(f"{section}.{key} is missing, and has no default")
+            raise CRWNError(f"{where}.{key} is missing, and has no default")
     return {"name": name, **values}
 
 
@@ -86,20 +112,31 @@ def former_values(target: Any, stored: dict[str, Any]) -> dict[str, Any]:
 
 def named(section: str, values: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
     """The class or function of a complete section, and its arguments."""
-    return _find(section, values["name"], Path.cwd()), {k: v for k, v in values.items() if k != "name"}
+    return _find(section, values["name"], Path.cwd(), section), {
+        k: v for k, v in values.items() if k != "name"
+    }
 
 
-def build_benchmark(config: Config, *, download: bool = True) -> Benchmark:
-    build, arguments = named("data", config.data)
+def build_benchmark(config: Config, *, download: bool = True) -> Benchmark | ForeignBenchmark:
+    name, (build, arguments) = config.data["name"], named("data", config.data)
+    parameters = parameters_of(build)
     supplied = {"dataset_root": config.data_root, "seed": config.seed}
     supplied["download"] = download and config.data_root is None
     if not download and config.data_root is None and not config.data.get("sample"):
         supplied["dataset_root"] = cache_folder()
-    benchmark = build(**arguments, **{k: v for k, v in supplied.items() if k in parameters_of(build)})
+    is_avalanches = name.startswith("avalanche.")
+    if config.scenario and not is_avalanches:  # CORe50's scenarios, for one, are other ones
+        supplied["scenario"] = config.scenario
+    refusals = (TypeError, ValueError, AssertionError, RuntimeError, OSError) if is_avalanches else ()
+    try:
+        with seeded(config.seed):
+            benchmark = build(**{k: v for k, v in supplied.items() if k in parameters} | arguments)
+    except refusals as error:
+        raise CRWNError(f"{name} failed ({type(error).__name__}: {error})") from None
     if not isinstance(benchmark, Benchmark):
-        raise CRWNError(
-            f"data.name must give one of this package's benchmarks, not a {type(benchmark).__name__}"
-        )
+        benchmark = ForeignBenchmark(benchmark, name, config.tasks)
+    elif config.tasks:
+        benchmark = Benchmark(benchmark.data.first(config.tasks))
     if config.split == "valid" and benchmark.data.valid is None:
         raise CRWNError(
             "split is valid, but no data is held out: set data.validation_size, to 0.1 for example"
@@ -107,7 +144,7 @@ def build_benchmark(config: Config, *, download: bool = True) -> Benchmark:
     if config.tasks and config.tasks > benchmark.n_experiences:
         more = " Set data.n_experiences for more." if "n_experiences" in arguments else ""
         raise CRWNError(f"tasks is {config.tasks}, but the data has {benchmark.n_experiences}.{more}")
-    return Benchmark(benchmark.data.first(config.tasks)) if config.tasks else benchmark
+    return benchmark
 
 
 def _fits(section: str, value: Any) -> bool:
@@ -117,14 +154,14 @@ def _fits(section: str, value: Any) -> bool:
     )
 
 
-def _find(section: str, name: str, folder: Path) -> Any:
+def _find(section: str, name: str, folder: Path, where: str) -> Any:
     """One of the ``choices``, or ``module.Name``, whose module may lie in ``folder`` or the working folder."""
     module, _, attribute = name.rpartition(".")
     if not module:
         if name in choices(section):
             return choices(section)[name]
         advice = " A folder of images is given as data: {name: FolderTasks, path: ...}." * (section == "data")
-        raise CRWNError(f"{section}.name cannot be {name!r}. {suggest(name, choices(section))}{advice}")
+        raise CRWNError(f"{where}.name cannot be {name!r}. {suggest(name, choices(section))}{advice}")
     try:
         top = module.split(".")[0]
         for place in (str(folder), str(Path.cwd())):
@@ -133,8 +170,8 @@ def _find(section: str, name: str, folder: Path) -> Any:
                 sys.path.append(place)
         found = getattr(importlib.import_module(module), attribute)
     except (ImportError, AttributeError, TypeError) as error:
-        raise CRWNError(f"{section}.name is {name!r}, which cannot be imported: {error}") from None
+        raise CRWNError(f"{where}.name is {name!r}, which cannot be imported: {error}") from None
     if not _fits(section, found):
         wanted = _BASES[section].__name__ if section in _BASES else "function"
-        raise CRWNError(f"{section}.name is {name!r}, which is not a {wanted}")
+        raise CRWNError(f"{where}.name is {name!r}, which is not a {wanted}")
     return found

@@ -1,152 +1,81 @@
-"""A comparison's list of runs, and its table."""
+"""A comparison's table, for the terminal, a page, a paper and a spreadsheet."""
 
-import dataclasses
-import re
 import statistics
 from pathlib import Path
 from typing import Any
 
-from crwn_avalanche.errors import CRWNError
+from crwn_avalanche.records import protocol
+from crwn_avalanche.records.comparison import Row, data_labels
 from crwn_avalanche.records.outputs import write_outputs
-from crwn_avalanche.records.results import read_results
-from crwn_avalanche.storage.files import read_json, unless_damaged, write_json
-from crwn_avalanche.text import (
-    MISSING,
-    amount,
-    counted,
-    csv_bytes,
-    latex_safe,
-    markdown_safe,
-    percent,
+from crwn_avalanche.text import MISSING, amount, csv_bytes, latex_safe, markdown_safe, percent
+
+TABLES = ("table.csv", "table.md", "table.tex", "seeds.csv")
+_COSTS = {
+    "parameters_per_task": "parameters a task",
+    "bytes_per_task": "bytes a task",
+    "shared_bytes": "shared bytes",
+    "train_seconds": "training s",
+}
+# The columns of table.csv keep their places, so later measures come after the earlier ones.
+_EARLIER = ("learning_accuracy", "forgetting", *_COSTS)
+_LATER = (
+    *("final_accuracy", "average_incremental_accuracy", "backward_transfer", "forward_transfer"),
+    *("memory_bytes", "encode_seconds"),
 )
 
-FORMAT_VERSION = 1
-TABLES = ("table.csv", "table.md", "table.tex")
-_COSTS = ("parameters_per_task", "bytes_per_task", "shared_bytes")
 
+def from_best(rows: list[Row]) -> list[tuple[float | None, float | None]]:
+    """Each row's final accuracy less that of the best row on the same data, seed by seed.
 
-@dataclasses.dataclass
-class Row:
-    """The runs of one config: the results of those that are complete, and why the others are not."""
-
-    name: str
-    runs: list[dict[str, Any]] = dataclasses.field(default_factory=list)
-    folders: list[Path] = dataclasses.field(default_factory=list)
-    errors: list[str] = dataclasses.field(default_factory=list)
-
-    def _values(self, key: str) -> list[Any]:
-        values = [run.get(key) for run in self.runs]
-        return [] if None in values else values
-
-    def mean(self, key: str) -> float | None:
-        return statistics.fmean(values) if (values := self._values(key)) else None
-
-    def deviation(self, key: str) -> float | None:
-        """The sample standard deviation over seeds."""
-        return statistics.stdev(values) if len(values := self._values(key)) > 1 else None
-
-    @property
-    def data(self) -> str:
-        described = (run["data"] for run in self.runs)
-        texts = (
-            f"{d['name']}, {counted(d['tasks'], 'task')}" + ", validation" * (d["split"] != "test")
-            for d in described
-        )
-        return " / ".join(dict.fromkeys(texts))
-
-
-def read_comparison(folder: Path) -> list[dict[str, Any]]:
-    with unless_damaged(path := folder / "comparison.json"):
-        entries = list(read_json(path, FORMAT_VERSION)["runs"])
-        for entry in entries:
-            is_below = re.fullmatch(rf"[\w-][\w.-]*/seed-{entry['seed']:d}", entry["folder"])
-            if not (is_below and isinstance(entry["name"], str) and isinstance(entry["error"], str | None)):
-                raise ValueError(f"{entry} is no run in a folder NAME/seed-N")
-    return entries
-
-
-def write_comparison(folder: Path, entries: list[dict[str, Any]]) -> None:
-    write_json(folder / "comparison.json", {"format_version": FORMAT_VERSION, "runs": entries})
-
-
-def summarize(folder: Path) -> list[Row]:
-    rows: dict[str, Row] = {}
-    for entry in read_comparison(folder):
-        row, error = rows.setdefault(entry["name"], Row(entry["name"])), entry["error"]
-        try:
-            results = read_results(folder / entry["folder"])  # if complete, a later failure does not undo it
-        except CRWNError as damage:
-            results = {}
-            error = str(damage) if (folder / entry["folder"] / "results.json").exists() else error
-        if results.get("complete"):
-            row.runs.append(results)
-            row.folders.append(folder / entry["folder"])
-        else:
-            row.errors.append(f"seed {entry['seed']}: {error or 'not finished'}")
-    return list(rows.values())
-
-
-def data_labels(rows: list[Row]) -> list[str]:
-    """What each row ran on. Rows get one label only if, seed by seed, they had the same examples."""
-    groups: list[tuple[str, dict[int, Any]]] = []
-    labels = []
-    for row in rows:
-        mine = {run["seed"]: (run["data"]["fingerprint"], run["task_names"]) for run in row.runs}
-        alike = [seen for name, seen in groups if name == row.data]
-        matches = [i for i, seen in enumerate(alike) if all(seen.get(s, mine[s]) == mine[s] for s in mine)]
-        if matches:
-            alike[matches[0]].update(mine)
-        else:
-            groups.append((row.data, mine))
-        variant = matches[0] if matches else len(alike)
-        labels.append(f"{row.data} (other examples {variant})" if variant else row.data)
-    return labels
-
-
-def _mixed(rows: list[Row]) -> bool:
-    return len(set(data_labels(rows)) - {""}) > 1 or any(" / " in row.data for row in rows)
-
-
-def data_note(rows: list[Row]) -> str:
-    if _mixed(rows):
-        return "These runs used different data, so only rows with the same data can be compared."
-    return next((f"Data: {row.data}." for row in rows if row.data), "")
+    Returns the mean and the sample deviation of these differences, where the two share two seeds or more.
+    """
+    labels, pairs = data_labels(rows), []
+    for row, label in zip(rows, labels, strict=True):
+        peers = [other for other, theirs in zip(rows, labels, strict=True) if theirs == label]
+        best = max(peers, key=lambda peer: peer.mean("final_accuracy") or 0).by_seed("final_accuracy")
+        gaps = [value - best[seed] for seed, value in row.by_seed("final_accuracy").items() if seed in best]
+        paired = len(gaps) > 1 and len(peers) > 1
+        pairs.append((statistics.fmean(gaps), statistics.stdev(gaps)) if paired else (None, None))
+    return pairs
 
 
 def table_notes(rows: list[Row]) -> list[str]:
-    return [
-        *filter(None, [data_note(rows)]),
-        *(f"{r.name} failed, {error}" for r in rows for error in r.errors),
-    ]
+    return [note for note in (protocol.caption(rows), *protocol.cautions(rows)) if note]
 
 
 def table_cells(rows: list[Row]) -> tuple[list[str], list[list[str]]]:
-    header = ["run", "data", "final %", "seeds", "published %", "learning %", "forgetting"]
-    header += ["parameters a task", "bytes a task", "shared bytes", "training s"]
-    body = []
-    for row, data in zip(rows, data_labels(rows), strict=True):
-        published = (value and value / 100 for value in map(row.mean, ("published", "published_deviation")))
-        body.append(
-            [
-                row.name,
-                data or MISSING,
-                percent(row.mean("mean_accuracy"), row.deviation("mean_accuracy")) if row.runs else "failed",
-                f"{len(row.runs)}" + (f" ({len(row.errors)} failed)" if row.errors else ""),
-                percent(*published),
-                percent(row.mean("learning_accuracy")),
-                percent(row.mean("forgetting")),
-                *(amount(row.mean(key)) for key in (*_COSTS, "train_seconds")),
-            ]
-        )
-    if not _mixed(rows):
-        for cells in (header, *body):
-            del cells[1]
-    return header, body
+    """The header and the body. A column that would be empty throughout is left out."""
+
+    def spread(key: str) -> list[str]:
+        return [percent(row.mean(key), row.deviation(key)) for row in rows]
+
+    def points(key: str) -> list[str]:
+        return [percent(row.mean(key)) for row in rows]
+
+    columns = {
+        "run": [row.name for row in rows],
+        "data": [label or MISSING for label in data_labels(rows)] if protocol.has_mixed_data(rows) else [],
+        "final %": [
+            cell if r.runs else "failed" for r, cell in zip(rows, spread("final_accuracy"), strict=True)
+        ],
+        "seeds": [f"{len(r.runs)}" + (f" ({len(r.errors)} failed)" if r.errors else "") for r in rows],
+        "from best": [percent(*pair) for pair in from_best(rows)],
+        "published %": [percent(_published(row), _published(row, "_deviation")) for row in rows],
+        "average incremental %": spread("average_incremental_accuracy"),
+        "learning %": points("learning_accuracy"),
+        "forgetting": points("forgetting"),
+        "backward transfer": points("backward_transfer"),
+        "forward transfer": points("forward_transfer"),
+        "memory bytes": [amount(row.mean("memory_bytes")) for row in rows],
+        **{title: [amount(row.mean(key)) for row in rows] for key, title in _COSTS.items()},
+    }
+    shown = {title: cells for title, cells in columns.items() if title == "run" or set(cells) - {MISSING}}
+    return list(shown), [list(cells) for cells in zip(*shown.values(), strict=True)]
 
 
 def write_tables(folder: Path, rows: list[Row]) -> None:
     (header, body), notes = table_cells(rows), table_notes(rows)
-    texts = 1 + _mixed(rows)
+    texts = 1 + ("data" in header)
     numbers = len(header) - texts
 
     lines = [f"| {' | '.join(map(markdown_safe, cells))} |" for cells in (header, *body)]
@@ -154,17 +83,42 @@ def write_tables(folder: Path, rows: list[Row]) -> None:
     markdown = "\n\n".join(["\n".join(lines), *map(markdown_safe, notes)]) + "\n"
 
     first, *rest = (" & ".join(map(latex_safe, cells)) + r" \\" for cells in (header, *body))
-    rest_notes = [rf"\multicolumn{{{len(header)}}}{{l}}{{{latex_safe(note)}}} \\" for note in notes]
+    below = [rf"\multicolumn{{{len(header)}}}{{p{{\linewidth}}}}{{{latex_safe(note)}}} \\" for note in notes]
     start = rf"\begin{{tabular}}{{{'l' * texts}{'r' * numbers}}}"
-    latex = [start, r"\hline", first, r"\hline", *rest, r"\hline", *rest_notes, r"\end{tabular}"]
+    latex = "\n".join([start, r"\hline", first, r"\hline", *rest, r"\hline", *below, r"\end{tabular}", ""])
 
-    keys = ["learning_accuracy", "forgetting", *_COSTS, "train_seconds"]
-    cells: list[list[Any]] = [
-        ["run", "data", "seeds", "mean_accuracy", "deviation", "published", *keys, "failed"]
-    ]
-    for row, data in zip(rows, data_labels(rows), strict=True):
-        published = (figure := row.mean("published")) and round(figure / 100, 6)
-        accuracy = [row.mean("mean_accuracy"), row.deviation("mean_accuracy"), published]
-        cells.append([row.name, data, len(row.runs), *accuracy, *map(row.mean, keys), "; ".join(row.errors)])
-    contents = csv_bytes(cells), markdown.encode(), "\n".join([*latex, ""]).encode()
+    contents = csv_bytes(_means(rows)), markdown.encode(), latex.encode(), csv_bytes(_seeds(rows))
     write_outputs(folder, dict(zip(TABLES, contents, strict=True)))
+
+
+def _published(row: Row, suffix: str = "") -> float | None:
+    return (figure := row.mean(f"published{suffix}")) and round(figure / 100, 6)
+
+
+def _means(rows: list[Row]) -> list[list[Any]]:
+    header = ["run", "data", "seeds", "mean_accuracy", "deviation", "published", *_EARLIER, "failed", *_LATER]
+    lines: list[list[Any]] = [
+        [*header, "final_deviation", "from_best", "from_best_deviation", *protocol.ASPECTS]
+    ]
+    for row, data, gap in zip(rows, data_labels(rows), from_best(rows), strict=True):
+        cells = [row.name, data, len(row.runs), row.mean("mean_accuracy"), row.deviation("mean_accuracy")]
+        cells += [_published(row), *map(row.mean, _EARLIER), "; ".join(row.errors), *map(row.mean, _LATER)]
+        cells += [row.deviation("final_accuracy"), *gap]
+        lines.append([*cells, *(protocol.described(row.runs, aspect) for aspect in protocol.ASPECTS)])
+    return lines
+
+
+def _seeds(rows: list[Row]) -> list[list[Any]]:
+    keys = ("seed", "mean_accuracy", *_LATER, *_EARLIER)
+    lines: list[list[Any]] = [["run", "data", *keys, *protocol.ASPECTS]]
+    for row, data in zip(rows, data_labels(rows), strict=True):
+        for run in row.runs:
+            lines.append(
+                [
+                    row.name,
+                    data,
+                    *map(run.get, keys),
+                    *(protocol.described([run], a) for a in protocol.ASPECTS),
+                ]
+            )
+    return lines

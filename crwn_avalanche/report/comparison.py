@@ -4,15 +4,18 @@ import contextlib
 import re
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
 from crwn_avalanche import analysis
 from crwn_avalanche.errors import NotApplicable
-from crwn_avalanche.records.tables import Row, summarize, table_cells, table_notes
+from crwn_avalanche.records import protocol
+from crwn_avalanche.records.comparison import Row, summarize
+from crwn_avalanche.records.tables import table_cells
 from crwn_avalanche.report import geometry
 from crwn_avalanche.report.gallery import Gallery, Page, Section
-from crwn_avalanche.report.run import cost_card, curves_card, mean_so_far, published, run_page
+from crwn_avalanche.report.run import classes_cards, cost_cards, curves_card, mean_so_far, run_page
 from crwn_avalanche.report.stored_run import StoredRun
 from crwn_avalanche.text import counted, matrix_rows
 
@@ -23,11 +26,9 @@ def comparison_page(folder: Path, files: dict[str, bytes]) -> Page:
     rows = summarize(folder)
     header, body = table_cells(rows)
     finished = [row for row in rows if row.runs]
-    data, warnings = "", table_notes(rows)
-    if warnings and warnings[0].startswith("Data: "):
-        data = " · " + warnings.pop(0).removeprefix("Data: ").rstrip(".")
     runs = counted(sum(len(row.runs) for row in rows), "finished run")
-    page = Page("Comparison", f"{counted(len(rows), 'method')} · {runs}{data}", warnings=warnings)
+    subtitle = f"{counted(len(rows), 'method')} · {runs}. {protocol.caption(rows)}"
+    page = Page("Comparison", subtitle, warnings=list(protocol.cautions(rows)))
     page.table = [header, *body]
     if not finished:
         return page
@@ -56,24 +57,22 @@ def comparison_page(folder: Path, files: dict[str, bytes]) -> Page:
 
 def _accuracy(rows: list[Row], gallery: Gallery) -> Section:
     section = Section("Accuracy", "Means over the seeds that finished.")
-    points = [
-        (row.name, size, accuracy, published(row.runs[0]))
-        for row in rows
-        if (size := row.mean("bytes_per_task")) is not None
-        and (accuracy := row.mean("mean_accuracy")) is not None
-    ]
-    if points:
-        section.cards.append(cost_card(points, gallery))
-    matrices = {row.name: [np.array(run["accuracy_matrix"], dtype=float) for run in row.runs] for row in rows}
+    section.cards += classes_cards(rows, gallery)
+    if not section.cards:  # among all classes, what matters is mostly kept outside the tasks' own state
+        section.cards += cost_cards("bytes_per_task", rows, gallery)
+    section.cards += cost_cards("memory_bytes", rows, gallery)
 
-    def add(name: str, title: str, curve: Callable[[np.ndarray], np.ndarray], guide: str) -> None:
-        curves = {}
-        for method, seeds in matrices.items():
-            curves[method] = np.mean([curve(seed)[: min(map(len, seeds))] for seed in seeds], 0)
+    def add(name: str, title: str, curve: Callable[[dict[str, Any]], np.ndarray], guide: str) -> None:
+        curves = {row.name: np.mean([curve(run) for run in row.runs], 0) for row in rows}
         section.cards.append(curves_card(name, curves, title, guide, gallery))
 
     guide = "If the early tasks lie low, the method has forgotten them."
-    add("final_accuracy", "Each task at the end", lambda matrix: matrix[-1], guide)
+    add(
+        "final_accuracy",
+        "Each task at the end",
+        lambda run: np.array(run["accuracy_matrix"][-1], dtype=float),
+        guide,
+    )
     guide = (
         "A line sinks when old tasks are forgotten, or new ones are learned less well. A run that tested "
         "old tasks only at its end has no line in between."

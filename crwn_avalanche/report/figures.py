@@ -57,21 +57,26 @@ def draw_matrix(
             axes.text(column, row, text, ha="center", va="center", size=size, color="w" if dark else "k")
 
 
-def curves_figure(curves: Mapping[str, Sequence[float | None]], title: str, unit: str) -> Figure:
-    """Named series over the number of tasks learned. None leaves a gap."""
-    figure, axes = style.new_axes(
-        4 + 0.2 * math.ceil(len(curves) / 2), title, "task, in the order of learning", unit
-    )
+def curves_figure(
+    curves: Mapping[str, Sequence[float | None]],
+    title: str,
+    unit: str,
+    classes_seen: Mapping[str, Sequence[int]] | None = None,
+) -> Figure:
+    """Named series over the number of tasks learned, or over each one's ``classes_seen``. None leaves a gap."""
+    across = "classes seen" if classes_seen else "task, in the order of learning"
+    figure, axes = style.new_axes(4 + 0.2 * math.ceil(len(curves) / 2), title, across, unit)
     lines = []
-    for number, values in enumerate(curves.values()):
+    for number, (name, values) in enumerate(curves.items()):
         y = np.array(values, dtype=float)
+        x = classes_seen[name][: len(y)] if classes_seen else np.arange(1, len(y) + 1)
         # With a few series, the first is the widest, so that it shows behind one that equals it.
         width = 3.2 if number == 0 and 1 < len(curves) <= 3 else 1.4
         size = 2.4 + width if np.isfinite(y).sum() <= 40 else 0
         look = style.series_style(number)
-        lines += axes.plot(np.arange(1, len(y) + 1), y, linewidth=width, markersize=size, **look)
-    longest = max(map(len, curves.values()))
-    axes.set_xlim(0.5, longest + 0.5)
+        lines += axes.plot(x, y, linewidth=width, markersize=size, **look)
+    last = max(map(max, classes_seen.values())) if classes_seen else max(map(len, curves.values()))
+    axes.set_xlim(0.5, last + max(0.5, 0.02 * last))
     axes.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
     axes.ticklabel_format(axis="y", useOffset=False)
     axes.grid(axis="y", color=style.FAINT)
@@ -82,10 +87,12 @@ def curves_figure(curves: Mapping[str, Sequence[float | None]], title: str, unit
     return figure
 
 
-def cost_figure(points: Sequence[tuple[str, float, float, float | None]]) -> Figure:
-    """Accuracy against storage, from ``(name, bytes a task, accuracy, published accuracy or None)``."""
+def cost_figure(
+    points: Sequence[tuple[str, float, float, float | None]], unit: str = "bytes a task"
+) -> Figure:
+    """Accuracy against storage, from ``(name, bytes, accuracy, published accuracy or None)``."""
     height = 4 + 0.2 * math.ceil((len(points) + 1) / 2)
-    figure, axes = style.new_axes(height, "Accuracy against storage", "bytes a task", "final accuracy (%)")
+    figure, axes = style.new_axes(height, "Accuracy against storage", unit, "final accuracy (%)")
     powers = [math.log10(size) for _, size, _, _ in points if size > 0]
     first, last = (math.floor(min(powers)), math.floor(max(powers)) + 1) if powers else (1, 0)
     ticks = {power: format_bytes(10**power) for power in range(first, last + 1)}

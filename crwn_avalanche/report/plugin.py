@@ -37,5 +37,9 @@ class GeometryPlugin(SupervisedPlugin, supports_distributed=True):  # type: igno
 
     def after_training_exp(self, strategy: Any, *args: Any, **kwargs: Any) -> None:
         start = time.perf_counter()
+        backbone: Any = getattr(strategy.model, "backbone", None)
+        encoding = getattr(backbone, "seconds", None)
         self._board.after(strategy.model, strategy.experience)
+        if encoding is not None:  # what the figures had encoded counts as drawing, and not twice
+            backbone.seconds = encoding
         self.seconds += time.perf_counter() - start

@@ -5,11 +5,26 @@ from typing import Any
 
 import numpy as np
 
+from crwn_avalanche.records.comparison import Row
+from crwn_avalanche.records.protocol import ASPECTS, described
 from crwn_avalanche.report import figures
 from crwn_avalanche.report.experiments import experiments
 from crwn_avalanche.report.gallery import Card, Gallery, Page, Section, Tile
 from crwn_avalanche.report.stored_run import StoredRun
 from crwn_avalanche.text import counted, matrix_rows
+
+_COSTS = {
+    "bytes_per_task": (
+        "accuracy_against_bytes",
+        "bytes a task",
+        "what each new task adds to the stored model",
+    ),
+    "memory_bytes": (
+        "accuracy_against_memory",
+        "bytes in memory",
+        "all that a learner keeps, with its replay buffer and without a frozen backbone",
+    ),
+}
 
 
 def run_page(run: StoredRun, gallery: Gallery, *, alone: bool = True) -> Page:
@@ -20,11 +35,12 @@ def run_page(run: StoredRun, gallery: Gallery, *, alone: bool = True) -> Page:
         accuracy.cards += [_matrix(run, gallery), _curves(run, gallery)]
     if alone:
         accuracy.cards += _loss(run, gallery)
-        if results.get("mean_accuracy") is not None and results.get("bytes_per_task") is not None:
-            point = (results["name"], results["bytes_per_task"], results["mean_accuracy"], published(results))
-            accuracy.cards.append(
-                cost_card([point], gallery, " The command “crwn compare” sets other methods beside it.")
-            )
+        rows = [Row(results["name"], [results])]
+        accuracy.cards += classes_cards(rows, gallery)
+        cost = "memory_bytes" if results.get("scenario") == "class" else "bytes_per_task"
+        accuracy.cards += cost_cards(
+            cost, rows, gallery, " The command “crwn compare” sets other methods beside it."
+        )
     tasks = len(results["task_names"])
     cautions = []
     if not results["complete"]:
@@ -48,17 +64,48 @@ def published(results: Mapping[str, Any]) -> float | None:
     return None if results.get("published") is None else results["published"] / 100
 
 
-def mean_so_far(accuracy: np.ndarray) -> np.ndarray:
-    """After each task, the mean over it and all before it; NaN unless all of them were measured."""
-    return np.array([row[: learned + 1].mean() for learned, row in enumerate(accuracy)])
+def mean_so_far(results: Mapping[str, Any]) -> np.ndarray:
+    """After each task, the mean over it and all before it; NaN unless all of them were measured.
+
+    In the class scenario each test image counts alike, and elsewhere each task.
+    """
+    sizes = results["test_sizes"] if results.get("scenario") == "class" else [1] * len(results["task_names"])
+    rows = enumerate(np.array(results["accuracy_matrix"], dtype=float), 1)
+    return np.array([np.average(row[:learned], weights=sizes[:learned]) for learned, row in rows])
 
 
-def cost_card(
-    points: Sequence[tuple[str, float, float, float | None]], gallery: Gallery, more: str = ""
-) -> Card:
-    guide = "Up and to the left is better: more accuracy for what each new task adds to the stored model."
-    numbers = [("run", "bytes a task", "accuracy", "published accuracy"), *points]
-    return gallery.card("accuracy_against_bytes", figures.cost_figure(points), numbers, guide + more)
+def cost_cards(key: str, rows: Sequence[Row], gallery: Gallery, more: str = "") -> list[Card]:
+    """Final accuracy against ``bytes_per_task`` or ``memory_bytes``, if any row has both."""
+    name, unit, meaning = _COSTS[key]
+    points = [
+        (row.name, size, accuracy, published(row.runs[0]))
+        for row in rows
+        if (size := row.mean(key)) is not None and (accuracy := row.mean("final_accuracy")) is not None
+    ]
+    guide = f"Up and to the left is better: more accuracy for {meaning}.{more}"
+    numbers = [("run", unit, "accuracy", "published accuracy"), *points]
+    return [gallery.card(name, figures.cost_figure(points, unit), numbers, guide)] if points else []
+
+
+def classes_cards(rows: Sequence[Row], gallery: Gallery) -> list[Card]:
+    """Accuracy against the classes seen, if any row is class-incremental."""
+    rows = [row for row in rows if all(run.get("scenario") == "class" for run in row.runs)]
+    if not rows:
+        return []
+    curves = {row.name: np.mean([mean_so_far(run) for run in row.runs], 0) for row in rows}
+    seen = {row.name: row.runs[0]["classes_seen"] for row in rows}
+    shown: Any = {name: 100 * curve for name, curve in curves.items()}
+    figure = figures.curves_figure(shown, "Accuracy against classes seen", "accuracy (%)", seen)
+    numbers = ([name, *point] for name in curves for point in zip(seen[name], curves[name], strict=False))
+    guide = (
+        "On all test images of the classes so far. Every line sinks, since there are more classes to choose "
+        "among; the mean of a line is the average incremental accuracy."
+    )
+    return [
+        gallery.card(
+            "accuracy_against_classes", figure, [["run", "classes seen", "accuracy"], *numbers], guide
+        )
+    ]
 
 
 def curves_card(
@@ -91,7 +138,7 @@ def _curves(run: StoredRun, gallery: Gallery) -> Card:
     curves = {
         "this task, when learned": run.accuracy.diagonal(),
         "this task, at the end": run.accuracy[-1, : len(run.accuracy)],
-        "mean of the tasks so far": mean_so_far(run.accuracy),
+        "mean of the tasks so far": mean_so_far(run.results),
     }
     guide = (
         "The gap between a task's accuracy when it was learned and at the end is what it lost. Where "
@@ -114,14 +161,23 @@ def _tiles(results: Mapping[str, Any]) -> Iterator[Tile]:
         return Tile(name, "–", "not measured") if value is None else Tile(name, show(value), detail)
 
     reference = published(results)
-    detail = "mean over all tasks" if reference is None else f"published: {reference:.2%}"
+    by_class = results.get("scenario") == "class"
+    detail = "over all test images" if by_class else "mean over all tasks"
+    detail = detail if reference is None else f"published: {reference:.2%}"
     name = "Final accuracy" if results["complete"] else "Accuracy so far"
-    yield tile(name, "mean_accuracy", "{:.2%}".format, detail if results["complete"] else "not final")
+    yield tile(name, "final_accuracy", "{:.2%}".format, detail if results["complete"] else "not final")
+    if by_class:
+        yield tile(
+            "Average incremental", "average_incremental_accuracy", "{:.2%}".format, "mean over the steps"
+        )
     yield tile("Learning accuracy", "learning_accuracy", "{:.2%}".format, "right after each task")
     yield tile("Forgetting", "forgetting", lambda value: f"{100 * value:.2f}", "points lost on old tasks")
-    parameters = counted(results.get("parameters_per_task") or 0, "parameter")
-    yield tile("Stored a task", "bytes_per_task", figures.format_bytes, parameters)
-    yield tile("Shared", "shared_bytes", figures.format_bytes, "stored once for all tasks")
+    if by_class:  # a replay buffer is no part of the model, so the model's own bytes would flatter it
+        yield tile("Memory", "memory_bytes", figures.format_bytes, "all that is kept between tasks")
+    else:
+        parameters = counted(results.get("parameters_per_task") or 0, "parameter")
+        yield tile("Stored a task", "bytes_per_task", figures.format_bytes, parameters)
+        yield tile("Shared", "shared_bytes", figures.format_bytes, "stored once for all tasks")
     yield tile(
         "Training", "train_seconds", _duration, f"evaluation: {_duration(results.get('eval_seconds') or 0)}"
     )
@@ -139,6 +195,7 @@ def _facts(results: Mapping[str, Any]) -> dict[str, str]:
 
     facts = {
         "Data": f"{results['data']['name']}, fingerprint {results['data']['fingerprint']}",
+        **{aspect.replace("_", " ").capitalize(): described([{**results}], aspect) for aspect in ASPECTS},
         "Hardware": listed(results.get("hardware", {})),
         "Versions": listed(results.get("versions", {})),
     }

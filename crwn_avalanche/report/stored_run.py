@@ -10,7 +10,7 @@ from crwn_avalanche.data.tasks import TaskStream
 from crwn_avalanche.errors import CRWNError, NotApplicable
 from crwn_avalanche.models.base import ContinualModel
 from crwn_avalanche.records.config import read_config
-from crwn_avalanche.records.results import read_results
+from crwn_avalanche.records.results import learned_from, read_results
 from crwn_avalanche.storage.model import load
 
 
@@ -51,7 +51,6 @@ class StoredRun:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore", UserWarning)  # the run itself has said which files it left out
             data = sections.build_benchmark(config, download=False).data
-        learned = self.results["task_names"][: len(self.accuracy)]
-        if not data.begins_with(learned, self.results["data"]["fingerprint"]):
+        if not data.begins_with(*learned_from(self.results)):
             raise CRWNError("it has changed since the run")
         return data.first(len(self.results["task_names"]))

@@ -91,6 +91,38 @@ def test_a_folder_joins_the_path_only_for_a_module_that_the_config_names(tmp_pat
         assert (str(tmp_path) in sys.path) == name.startswith("beside")
 
 
+def test_a_flag_that_names_another_class_drops_the_keys_that_it_does_not_take(tmp_path):
+    text = "strategy: {name: Replay, mem_size: 9, eval_mb_size: 7}\nmodel: {width: 8}\ndata: {sample: true}"
+    config = read(tmp_path, text, strategy="CRWN", **{"data.name": "FolderTasks", "data.path": "photos"})
+    assert (config["strategy"]["eval_mb_size"], config["model"]["name"]) == (7, "FlyNet")
+    assert not {"mem_size", "width", "sample"} & {*config["strategy"], *config["model"], *config["data"]}
+    with pytest.raises(CRWNError, match=r"unknown key strategy\.mem_size for Naive"):
+        read(tmp_path, text, strategy="Naive", **{"strategy.mem_size": "5"})
+    with pytest.raises(CRWNError, match=r"unknown key model\.widht"):
+        read(tmp_path, "model: {name: MLP, widht: 8}", model="MLP")
+
+
+@pytest.mark.parametrize(
+    ("text", "flags"),
+    [
+        ("scenario: class", {}),
+        ("data: {scenario: class}", {}),
+        ("data: {scenario: task}", {"scenario": "class"}),
+        ("scenario: task", {"data.scenario": "class"}),
+    ],
+)
+def test_the_spellings_of_the_scenario(tmp_path, text, flags):
+    config = read(tmp_path, text, **flags)
+    assert config["scenario"] == "class" and "scenario" not in config["data"]
+
+
+def test_a_functions_own_scenario_stays_its_own(tmp_path):
+    config = read(
+        tmp_path, "scenario: class\ndata: {name: avalanche.benchmarks.classic.CORe50, scenario: nc}"
+    )
+    assert (config["scenario"], config["data"]["scenario"]) == ("class", "nc")
+
+
 def test_flags_take_their_keys_types(tmp_path):
     flags = {
         "recipe.steps": "5",
@@ -128,6 +160,14 @@ def test_flags_take_their_keys_types(tmp_path):
         ("seed: 1.5", "seed must be a whole number, not 1.5"),
         (f"seed: {2**70}", "seed must be at most"),
         ("folder: here", "unknown key folder"),
+        ("scenario: task\ndata: {scenario: class}", "give only one"),
+        ("data: {scenario: classes}", "Did you mean 'class'"),
+        ("strategy: {plugins: [Replayplugin]}", r"plugins\[0\].name cannot be .* 'ReplayPlugin'"),
+        ("strategy: {plugins: [{mem_size: 2}]}", "must have a name"),
+        ("strategy: {plugins: [{name: ReplayPlugin, mem_size: many}]}", "mem_size must be a whole number"),
+        ("strategy: {plugins: [EWCPlugin]}", "ewc_lambda is missing"),
+        ("strategy: {plugins: [os.system]}", "not a BasePlugin"),
+        ("strategy: {plugins: ReplayPlugin}", "must be a list"),
         ("seed: true", "seed must be a whole number, not True"),
         ("seed:", "seed must be a whole number"),
         ("recipe: {lr: fast}", "recipe.lr must be a number, not 'fast'"),
