@@ -3,6 +3,7 @@
 import importlib.metadata
 import itertools
 import math
+import operator
 import platform
 import statistics
 from pathlib import Path
@@ -74,7 +75,7 @@ def _protocol(run: "Run") -> dict[str, Any]:
     # Rotations and their like share one tensor of targets among all tasks.
     distinct = {id(task.targets): task.targets for task in data.train}
     classes = {key: set(targets.unique().tolist()) for key, targets in distinct.items()}
-    seen = itertools.accumulate((classes[id(task.targets)] for task in data.train), set.union)
+    seen = itertools.accumulate((classes[id(task.targets)] for task in data.train), operator.or_)
     return {
         "scenario": run.strategy.scenario,
         "scenario_enforced": run.model.catalog.scenario is not None,

@@ -74,6 +74,10 @@ def checked(
             result[key] = _located(key, value, Path.cwd() if isinstance(value, Flag) else folder)
         else:
             result[key] = _typed(f"{prefix}{key}", value, members)
+        if (
+            type(result[key]) is int and abs(result[key]) >= 2**63 and key != "seed"
+        ):  # torch's seeds are unsigned
+            raise CRWNError(f"{prefix}{key} must be at most {2**63 - 1} in size, not {value}")
     return result
 
 

@@ -29,7 +29,8 @@ def from_best(rows: list[Row]) -> list[tuple[float | None, float | None]]:
 
     Returns the mean and the sample deviation of these differences, where the two share two seeds or more.
     """
-    labels, pairs = data_labels(rows), []
+    labels = data_labels(rows)
+    pairs: list[tuple[float | None, float | None]] = []
     for row, label in zip(rows, labels, strict=True):
         peers = [other for other, theirs in zip(rows, labels, strict=True) if theirs == label]
         best = max(peers, key=lambda peer: peer.mean("final_accuracy") or 0).by_seed("final_accuracy")

@@ -98,7 +98,7 @@ def classes_cards(rows: Sequence[Row], gallery: Gallery) -> list[Card]:
     figure = figures.curves_figure(shown, "Accuracy against classes seen", "accuracy (%)", seen)
     numbers = ([name, *point] for name in curves for point in zip(seen[name], curves[name], strict=False))
     guide = (
-        "On all test images of the classes so far. Every line sinks, since there are more classes to choose "
+        "On all test images of the classes so far. Lines tend to sink, since there are more classes to choose "
         "among; the mean of a line is the average incremental accuracy."
     )
     return [

@@ -7,8 +7,9 @@ from pathlib import Path
 
 import pytest
 import torch
-from avalanche.benchmarks import nc_benchmark
+from avalanche.benchmarks import benchmark_from_datasets
 from avalanche.benchmarks.classic import SplitMNIST
+from avalanche.benchmarks.utils import as_classification_dataset
 from avalanche.training import Naive
 from avalanche.training.plugins import EvaluationPlugin
 from support import results_of
@@ -21,7 +22,7 @@ SPLIT = ["--data", "avalanche.benchmarks.classic.SplitMNIST", "--data.n_experien
 
 def test_a_run_gives_the_accuracies_of_plain_avalanche(crwn, tiny_root):
     """A batch holds a whole task, so that both see the same batches in whatever order they draw them."""
-    recipe = "{optimizer: sgd, lr: 0.1, epochs: 3, batch_size: 512, schedule: constant}"
+    recipe = "{optimizer: sgd, lr: 0.1, epochs: 8, batch_size: 512, schedule: constant}"
     flags = ["--strategy", "Naive", "--model", "MLP", "--model.width", 16, "--recipe", recipe, "--seed", 3]
     status, printed = crwn("run", "exp.yaml", *SPLIT, *flags, "--data_root", tiny_root, "--out", "r")
     assert status == 0, printed
@@ -42,7 +43,7 @@ def test_a_run_gives_the_accuracies_of_plain_avalanche(crwn, tiny_root):
         model=model,
         optimizer=torch.optim.SGD(model.parameters(), lr=0.1),
         train_mb_size=512,
-        train_epochs=3,
+        train_epochs=8,
         evaluator=EvaluationPlugin(metrics, loggers=[]),
     )
     for learned, experience in enumerate(benchmark.train_stream, 1):
@@ -78,17 +79,14 @@ def test_a_run_resumes_reports_and_knows_its_data(crwn, tiny_root):
 def one_test_set():
     data = TensorDataset(torch.rand(40, 6), torch.arange(40) % 4)
     data.targets = data.tensors[1].tolist()
-    benchmark = nc_benchmark(data, data, 2, task_labels=False, shuffle=False)
-    benchmark._streams["test"] = benchmark._test_stream = nc_benchmark(
-        data, data, 1, task_labels=False
-    ).test_stream
-    return benchmark
+    whole = as_classification_dataset(data)
+    halves = [whole.subset([row for row in range(40) if row % 4 // 2 == half]) for half in (0, 1)]
+    return benchmark_from_datasets(train=halves, test=[whole])
 
 
 def test_one_test_set_is_shared_out_by_class(crwn, monkeypatch):
     monkeypatch.setitem(sys.modules, "mine", sys.modules[__name__])
     flags = ["--data", "mine.one_test_set", "--strategy", "Naive", "--model", "MLP", "--scenario", "class"]
-    assert len(one_test_set().test_stream) == 1
     status, printed = crwn("run", "exp.yaml", *flags, "--out", "r")
     assert status == 0, printed
     results = results_of(Path("r"))

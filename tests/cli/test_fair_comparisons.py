@@ -11,6 +11,8 @@ from support import results_of
 
 from crwn_avalanche.data.feature_store import FeatureStore
 
+SOLVED = {"name": "ClosedFormNet", "units": 60, "encoder": "gaussian"}
+
 
 def write_config(name, **keys):
     data = {"name": "NpzTasks", "path": "classes.npz", "return_task_id": False}
@@ -35,13 +37,14 @@ def test_a_hundred_classes(crwn):
     write_classes()
     small = {"name": "MLP", "width": 8}
     configs = [
-        write_config("solved", strategy="ClosedForm", model={"name": "ClosedFormNet", "units": 60}),
+        write_config("solved", strategy="ClosedForm", recipe={}, model=SOLVED),
         write_config("naive", strategy="Naive", model=small),
         write_config("replay", strategy={"name": "Naive", "plugins": ["ReplayPlugin"]}, model=small),
         write_config("joint", strategy={"name": "MTL", "joint": True}, model=small, recipe={"steps": 1}),
     ]
     status, printed = crwn("compare", *configs, "--out", "c")
-    assert status == 0 and "Scenario: class." in printed and "one pass, in closed form (solved)" in printed
+    assert status == 0, printed
+    assert "Scenario: class." in printed and "one pass, in closed form (solved)" in printed
     assert "joint is no upper bound here: it has a smaller budget than naive, replay." in printed
 
     solved, naive, replay = (results_of(Path("c", name, "seed-0")) for name in ("solved", "naive", "replay"))
@@ -107,8 +110,8 @@ def test_a_backbone_is_recorded_timed_and_stored(crwn, monkeypatch, tmp_path):
     about = {"architecture": "test_resnet", "num_classes": 1000, "pretrained_cfg": network.pretrained_cfg}
     Path("net/config.json").write_text(json.dumps(about))
     write_classes((3, 8, 8))
-    model = {"name": "ClosedFormNet", "units": 60, "backbone": "net", "backbone_size": 32}
-    config = write_config("net", strategy="ClosedForm", model=model, report=True)
+    model = {**SOLVED, "backbone": "net", "backbone_size": 32}
+    config = write_config("net", strategy="ClosedForm", recipe={}, model=model, report=True)
     status, printed = crwn("run", config, "--out", "r", "--model.backbone_precision", "float32", "--tasks", 2)
     assert status == 0, printed
     results = results_of(Path("r"))

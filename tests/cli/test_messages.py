@@ -28,6 +28,8 @@ def test_list(crwn):
         (["run", "exp.yaml", "--seed", 2**70], "seed must be at most"),
         (["compare", "exp.yaml", "--seeds", 2**70], "seed must be at most"),
         (["run", "exp.yaml", "--threads", 2**70], "threads must be at most"),
+        (["run", "exp.yaml", "--recipe.batch_size", 2**70], "batch_size must be at most"),
+        (["run", "--data.num_classes", 10**8], "100,000,000 classes would need"),
         (["run", "exp.yaml", "--out", "caf\udce9"], "is not UTF-8"),
         (["run", "exp.yaml", "--data.path", "a\x1b[2J\nb.npz"], r"a\x1b[2J\nb.npz"),
     ],
