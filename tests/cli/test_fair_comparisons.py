@@ -33,6 +33,7 @@ def read_csv(path):
         return list(csv.DictReader(file))
 
 
+@pytest.mark.slow
 def test_a_hundred_classes(crwn):
     write_classes()
     small = {"name": "MLP", "width": 8}
@@ -95,6 +96,17 @@ def test_seeds_may_differ_in_their_draws_but_not_in_their_data(crwn):
         assert status == 1 and "on other data" in printed
     assert [entry["seed"] for entry in json.loads(Path("c/comparison.json").read_text())["runs"]] == [0, 1]
     assert crwn(*words, 0, 1, "--overwrite")[0] == 0
+
+
+def test_seeds_may_differ_in_their_class_order(crwn):
+    y = np.arange(120) % 6
+    np.savez("six.npz", x=np.random.default_rng(0).random((120, 8), dtype="float32"), y=y)
+    data = {"name": "SplitClasses", "source": "six.npz", "n_experiences": 2, "order_seed": "seed"}
+    config = write_config("split", strategy="Naive", model={"width": 8}, data=data)
+    status, printed = crwn("compare", config, "--seeds", 0, 1, "--out", "c")
+    assert status == 0 and "Class order: one for each seed." in printed and "±" in printed
+    orders = [results_of(Path(f"c/split/seed-{seed}"))["class_order"] for seed in (0, 1)]
+    assert orders == [np.random.RandomState(seed).permutation(6).tolist() for seed in (0, 1)]
 
 
 @pytest.mark.slow
