@@ -13,6 +13,7 @@ from .benchmarks.own import TransformTasks as TransformTasks
 from .benchmarks.stream import Benchmark as Benchmark
 from .errors import CRWNError as CRWNError
 from .errors import NotApplicable as NotApplicable
+from .experiment.learning import learn as learn
 from .export import export_onnx as export_onnx
 from .inference.predict import predict as predict
 from .inference.transfer import add_blend as add_blend
@@ -23,15 +24,19 @@ from .lit.stream import fit_stream as fit_stream
 from .models.base import ContinualModel as ContinualModel
 from .models.batch_ensemble import BatchEnsembleNet as BatchEnsembleNet
 from .models.closed_form import ClosedFormNet as ClosedFormNet
+from .models.fecam import FeCAM as FeCAM
 from .models.flynet import FlyNet as FlyNet
 from .models.gsh import GSH as GSH
 from .models.gsh import TGSH as TGSH
 from .models.icarl import ICaRLNet as ICaRLNet
 from .models.mtl import MLP as MLP
 from .models.mtl import MTLNet as MTLNet
+from .models.ncm import NCM as NCM
 from .models.neuromodnet import NeuroModNet as NeuroModNet
 from .models.psp import PSPNet as PSPNet
+from .models.ranpac import RanPAC as RanPAC
 from .models.router import Router as Router
+from .models.slda import SLDA as SLDA
 from .models.supsup import SupSupNet as SupSupNet
 from .recipes import Recipe as Recipe
 from .storage.model import load as load

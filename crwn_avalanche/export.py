@@ -33,7 +33,8 @@ class _Graph(nn.Module):
 
     def __init__(self, model: ContinualModel, routed: bool) -> None:
         super().__init__()
-        self.model = copy.deepcopy(model).cpu().float().eval()
+        light = {id(tensor): tensor.new_empty(0) for tensor in model.learning_state()}
+        self.model = copy.deepcopy(model, light).cpu().float().eval()
         self.model.router = self.model.router if routed else None
         self.takes_task = self.model.takes_task_labels
         self.preprocessing = model.catalog.preprocessing or Preprocessing(model.input_shape, pixels=False)
@@ -71,7 +72,7 @@ class _Graph(nn.Module):
             logits = torch.func.functional_call(self.model, state, (inputs, self.place))
             absent = self.absent.index_select(0, row)
             logits = logits.masked_fill(absent, RULED_OUT) if self.masks else logits
-        return logits, logits.masked_fill(absent, -math.inf).softmax(1)
+        return logits, self.model.catalog.probabilities(logits.masked_fill(absent, -math.inf))
 
 
 def export_onnx(
@@ -94,6 +95,7 @@ def export_onnx(
     if routed and not (model.router is not None and model.router.tasks and model.catalog.shares_classes):
         raise CRWNError("routed needs a model with a router, whose tasks share one list of class names")
     size = sum(tensor.nbytes for tensor in model.state_dict().values())
+    size -= sum(tensor.nbytes for tensor in model.learning_state())
     if size > _MAX_BYTES:
         raise CRWNError(f"the model has {size / 2**30:.1f} GiB, and an ONNX file holds 2. Remove some tasks.")
     write_new(Path(path), lambda: _convert(model, routed).SerializeToString(), overwrite=overwrite)
@@ -133,6 +135,7 @@ def _convert(model: ContinualModel, routed: bool) -> Any:
         "class_names": model.catalog.class_names(next(iter(model.task_labels), None))
         if model.catalog.shares_classes
         else None,
+        "unknown_below": calibration.floor if (calibration := model.catalog.calibration) else None,
         "preprocessing": graph.preprocessing.to_json(),
     }
     proto.metadata_props.add(key="crwn", value=json.dumps(description))

@@ -10,6 +10,7 @@ import torch.nn.functional as F
 
 from crwn_avalanche.models.abilities import Solvable
 from crwn_avalanche.models.base import ContinualModel
+from crwn_avalanche.models.sums import Portion
 from crwn_avalanche.models.training import finish_training, start_training
 from crwn_avalanche.storage.model import load, save
 
@@ -35,7 +36,7 @@ def check_model(
     def trained(labels: Sequence[int] = _LABELS, seed: int = 0, steps: int = 3) -> ContinualModel:
         model = build(input_shape=tuple(input_shape), num_classes=3, seed=seed, **arguments).train()
         for label in labels:
-            _fit(model, label, x, y, steps)
+            _fit(model, label, x + (label - 5) / 20, y, steps)  # each task has inputs of its own
         return model.eval()
 
     random_state, model = torch.get_rng_state(), trained()
@@ -90,7 +91,7 @@ def _fit(model: ContinualModel, label: int, x: torch.Tensor, y: torch.Tensor, st
             optimizer.step()
     elif steps:
         model.accumulate(sums := model.new_sums(), model.encode(x), y)
-        model.solve(sums)
+        model.solve(sums, Portion(lambda rows: model.encode(x[rows]), y))
     finish_training(model, [label])
 
 

@@ -25,6 +25,8 @@ def aligned(model: ContinualModel, experience: Any, label: int | None = None) ->
         [unicodedata.normalize("NFC", name) for name in names]
         for names in (model.catalog[label].class_names or model.catalog.common_names, experience.class_names)
     )
+    if not model.catalog.by_name and known == [*map(str, range(len(theirs)))] and not {*known} & {*theirs}:
+        return experience  # those were positions, which now get their names
     names = list(dict.fromkeys([*known, *theirs]))
     if names == theirs or len(set(known)) < len(known):
         return experience
@@ -79,6 +81,7 @@ def _enter(model: ContinualModel, experience: Experience, label: int, preprocess
     if model.needs_task_labels and model.tasks:
         _spare_old_tasks(model, Task(label, name, classes, experience.class_names), preprocessing)
     catalog.enter(Task(label, name, classes))
+    catalog.by_name = True
     catalog.common_names, catalog.preprocessing = experience.class_names, preprocessing
 
 

@@ -4,7 +4,7 @@ from argparse import ArgumentParser
 from collections.abc import Collection, Sequence
 
 from crwn_avalanche.errors import CRWNError
-from crwn_avalanche.storage.files import user_path
+from crwn_avalanche.paths import user_path
 
 _COMMON_KEYS = {
     "data_root": ("DIR", "a folder that holds MNIST/raw (default: download to the cache folder)"),

@@ -3,7 +3,7 @@
 from argparse import ArgumentParser, Namespace
 
 import crwn_avalanche as crwn
-from crwn_avalanche.storage.files import user_path
+from crwn_avalanche.paths import user_path
 from crwn_avalanche.text import printable
 
 

@@ -8,7 +8,7 @@ from typing import Any
 
 import crwn_avalanche as crwn
 from crwn_avalanche.experiment.terminal import print_table
-from crwn_avalanche.storage.files import user_path
+from crwn_avalanche.paths import user_path
 from crwn_avalanche.text import printable, spreadsheet_safe
 
 
@@ -41,7 +41,7 @@ def _print_table(rows: list[dict[str, Any]]) -> None:
     for row in rows:
         task = row["task"] or "-"
         if row["unknown"]:
-            task = f"unknown (nearest: {task})"
+            task = f"unknown (nearest: {task})" if row["task_from"] == "router" else "like no known class"
         elif row["task_from"] in ("guessed", "inferred"):
             task = f"{task} ({row['task_from']})"
         cells.append((row["file"], row["class"], f"{row['confidence']:.1%}", task))

@@ -32,6 +32,11 @@ def image_keys(images: Tensor) -> list[bytes]:
     ]
 
 
+def image_numbers(images: Tensor) -> Tensor:
+    """The first 64 bits of each of the ``image_keys``."""
+    return torch.tensor([int.from_bytes(key[:8], "little", signed=True) for key in image_keys(images)])
+
+
 @dataclasses.dataclass(frozen=True)
 class FeatureStore:
     """The features of one encoder."""

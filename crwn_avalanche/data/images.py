@@ -15,6 +15,7 @@ from torch import Tensor
 
 from crwn_avalanche.data.preprocessing import on_white
 from crwn_avalanche.errors import CRWNError
+from crwn_avalanche.paths import user_path
 
 MAX_PIXELS = 64_000_000
 
@@ -27,13 +28,6 @@ IMAGE_SUFFIXES = frozenset(
 )
 _NUMBER, _DIGITS = re.compile(r"-?[0-9]+(\.[0-9]+)?"), re.compile(r"([0-9]+)")
 _CLUTTER = {"thumbs.db", "ehthumbs.db", "desktop.ini", "__macosx"}
-
-
-def user_path(path: os.PathLike | str) -> Path:
-    try:
-        return Path(path).expanduser()
-    except RuntimeError:
-        raise CRWNError(f"{path} begins with the home folder of a user who does not exist") from None
 
 
 def existing(path: os.PathLike | str) -> Path:

@@ -16,6 +16,7 @@ from crwn_avalanche.errors import CRWNError
 from crwn_avalanche.models.abilities import InfersTask
 from crwn_avalanche.models.base import ContinualModel
 from crwn_avalanche.models.training import evaluating
+from crwn_avalanche.paths import user_path
 
 _BATCH = 64
 
@@ -29,7 +30,8 @@ class Prediction:
         task: The task's name, or None for a model that treats all tasks alike.
         task_from: ``given``; ``only`` if the model has one task; ``router``; ``inferred`` by the model's own
             method; ``guessed`` from which task is most sure of its answer; or None.
-        unknown: Whether the router finds the image unlike every task. None where no router was asked.
+        unknown: Whether the image is unlike every task, says a router, or every class, says a closed-form
+            model. None where neither was asked.
     """
 
     file: str
@@ -83,7 +85,7 @@ def _files(images: Any) -> list[Path]:
             "model(x, task_label)."
         )
     files = []
-    for path in (Path(image).expanduser() for image in images):
+    for path in (user_path(image) for image in images):
         found = find_files(path) if path.is_dir() else [path]
         if not found:
             raise CRWNError(f"there are no images in {path}")
@@ -118,7 +120,9 @@ def _answers(
             model.encode(x), torch.tensor(labels) if model.needs_task_labels else None
         ).cpu()
         logits = logits.masked_fill(torch.stack([model.catalog.absent(each) for each in labels]), -math.inf)
-    confidences, classes = logits.float().softmax(1).max(1)
+    if calibration := model.catalog.calibration:
+        unknown = calibration.is_unknown(logits).tolist()
+    confidences, classes = model.catalog.probabilities(logits.float()).max(1)
     for each, best, confidence, flag in zip(
         labels, classes.tolist(), confidences.tolist(), unknown, strict=True
     ):

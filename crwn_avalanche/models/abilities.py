@@ -4,6 +4,8 @@ from typing import Any, Protocol, runtime_checkable
 
 from torch import Tensor
 
+from crwn_avalanche.models.sums import Portion
+
 
 @runtime_checkable
 class OneLayer(Protocol):
@@ -47,5 +49,5 @@ class Solvable(Protocol):
     def accumulate(self, sums: Any, features: Tensor, labels: Tensor) -> None:
         """Add examples, given as the result of ``encode``."""
 
-    def solve(self, sums: Any) -> None:
-        """Take in these sums, which are used up, beside all earlier ones."""
+    def solve(self, sums: Any, portion: Portion) -> Any:
+        """Take in these sums, which are used up, beside all earlier ones. ``portion`` has their examples."""

@@ -46,6 +46,7 @@ class ContinualModel(TaskModule):
         default_recipe: How the method is trained unless the user says otherwise.
         arguments: What the constructor was given, from which a checkpoint builds the model again.
         metadata: The ``catalog`` as JSON values; stored with the model.
+        images: A digest of 64 bits of each image that a closed-form model has learned, so that none counts twice.
         held: The parameters that are kept still while other tasks train.
         router: What names the task when no label is given, if anything does.
     """
@@ -90,6 +91,7 @@ class ContinualModel(TaskModule):
         self.seed = seed
         self.metadata: dict[str, Any] = {}
         self.router: Router | None = None
+        self.images = torch.empty(0, dtype=torch.int64)
         self.held: list[Tensor] = []
         # torch refuses an optimiser without parameters, and users build theirs before the first task.
         self.placeholder = nn.Parameter(torch.empty(0), requires_grad=False)
@@ -128,6 +130,15 @@ class ContinualModel(TaskModule):
         """The parameters outside the tasks that may train now."""
         own = ("tasks.", "router.", "placeholder")
         return [parameter for name, parameter in self.named_parameters() if not name.startswith(own)]
+
+    @classmethod
+    def dependent_defaults(cls, given: Mapping[str, Any]) -> dict[str, Any]:
+        """The defaults that follow from the arguments that were ``given``, so that a config can spell them out."""
+        return {}
+
+    def learning_state(self) -> list[Tensor]:
+        """The tensors that only further learning needs, and that an exported model leaves out."""
+        return []
 
     def finish_task(self, label: int) -> None:
         """Drop what the task needed only for training. ``add_task`` brings it back."""
@@ -168,6 +179,9 @@ class ContinualModel(TaskModule):
             for pair in super().named_parameters(prefix, *args, **kwargs)
             if not pair[0].startswith(frozen)
         )
+
+    def remember(self, images: Tensor) -> None:
+        self.images = torch.cat([self.images, images]).unique()
 
     def storing(self) -> AbstractContextManager:
         """Within this, what a backbone computes is kept in the feature store."""

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from crwn_avalanche.data.preprocessing import Preprocessing
 from crwn_avalanche.errors import CRWNError, suggest
+from crwn_avalanche.models.calibration import Calibration
 from crwn_avalanche.recipes import RULED_OUT
 
 if TYPE_CHECKING:
@@ -52,6 +53,11 @@ class TaskCatalog:
     # Whether a network that all tasks share has a last layer for each.
     heads: bool | None = _entry("heads")
 
+    # The ridge that a closed-form model has chosen for itself.
+    ridge: float | None = _entry("ridge")
+    # Whether the classes' names are known to be the data's own. Format 1 numbered those of a torch dataset.
+    by_name: bool | None = _entry("by_name")
+
     def __init__(self, model: "ContinualModel") -> None:
         self._model, self._stored = model, model.metadata
 
@@ -78,6 +84,18 @@ class TaskCatalog:
     @preprocessing.setter
     def preprocessing(self, preprocessing: Preprocessing) -> None:
         self._stored["preprocessing"] = preprocessing.to_json()
+
+    @property
+    def calibration(self) -> Calibration | None:
+        return Calibration(**self._stored["calibration"]) if "calibration" in self._stored else None
+
+    @calibration.setter
+    def calibration(self, calibration: Calibration | None) -> None:
+        if calibration is not None:
+            self._stored["calibration"] = dataclasses.asdict(calibration)
+
+    def probabilities(self, logits: Tensor) -> Tensor:
+        return (logits * self.calibration.scale if self.calibration else logits).softmax(1)
 
     @property
     def common_names(self) -> list[str]:

@@ -44,7 +44,7 @@ class FeatureCache:
         data, rows = origin
         if data not in self._features:
             self._evict()
-            self._features[data] = _encode_all(model, data)
+            self._features[data] = encode_all(model, data)
         features = self._features[data]
         return features.index_select(0, rows.to(features.device)).to(model.device, non_blocking=True)
 
@@ -61,7 +61,7 @@ class FeatureCache:
 
 @torch.inference_mode(False)
 @torch.no_grad()
-def _encode_all(model: ContinualModel, data: Any) -> Tensor:
+def encode_all(model: ContinualModel, data: Any) -> Tensor:
     """In chunks that never vary, so that an image's features do not depend on the batch it is wanted in."""
     features, guard = torch.empty(0), Guard()
     step = _CHUNK if model.backbone is None else _CHUNK * math.ceil(cores() / 8)

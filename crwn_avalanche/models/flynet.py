@@ -53,6 +53,8 @@ class FlyNet(ContinualModel):
         # The read-out, its scaled copy and that copy's gradient, and the activations of a batch.
         check_memory(f"a model of {self.units:,} units", 4 * self.units * (3 * num_classes + 160))
         self.encoder = make_encoder(encoder, self.feature_shape, self.units, self.generator("encoder"))
+        self.encoder.take_parts([self.in_features] if self.backbone is None else self.backbone.widths)
+        self.units = self.encoder.units
         readout = torch.rand(num_classes, self.units, generator=self.generator("readout"))
         self.register_buffer("readout", (2 * readout - 1) * self.units**-0.5)
         self.costly_encoding = self.costly_encoding or self.encoder.costly

@@ -16,8 +16,8 @@ from jsonargparse._parameter_resolvers import ParamData, get_signature_parameter
 from typing_extensions import NotRequired
 
 from crwn_avalanche.errors import CRWNError, suggest
+from crwn_avalanche.paths import user_path
 from crwn_avalanche.records.yaml_file import parse_yaml
-from crwn_avalanche.storage.files import user_path
 
 _WORDS = {
     int: "a whole number",

@@ -8,9 +8,10 @@ from pathlib import Path
 from typing import Any
 
 from crwn_avalanche.errors import CRWNError, check_choice, check_int, suggest
+from crwn_avalanche.paths import user_path
 from crwn_avalanche.records.arguments import Flag, Location, checked, parameters_of
 from crwn_avalanche.records.yaml_file import dump_yaml, parse_yaml, read_yaml
-from crwn_avalanche.storage.files import check_version, user_path, write_atomically
+from crwn_avalanche.storage.files import check_version, write_atomically
 
 FORMAT_VERSION = 1
 SECTIONS = ("strategy", "model", "data", "recipe")

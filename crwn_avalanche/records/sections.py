@@ -97,7 +97,8 @@ def _completed(
     values = {key: p.default for key, p in parameters.items() if isinstance(p.default, _PLAIN)}
     if stored.get("name") == name:
         values |= {key: value for key, value in former_values(target, stored).items() if key in values}
-    values |= checked(given, parameters, f"{where}.", config.folder, name)
+    given = checked(given, parameters, f"{where}.", config.folder, name)
+    values |= given | (target.dependent_defaults(given) if section == "model" else {})
     for key, parameter in parameters.items():
         if key not in values and parameter.default is inspect.Parameter.empty:
             raise CRWNError(f"{where}.{key} is missing, and has no default")

@@ -18,9 +18,9 @@ from crwn_avalanche.analysis.examples import by_task, training_data
 from crwn_avalanche.data.tasks import TaskStream
 from crwn_avalanche.errors import CRWNError, NotApplicable, check_int
 from crwn_avalanche.models.base import ContinualModel
+from crwn_avalanche.paths import user_path
 from crwn_avalanche.report import choices, geometry, style
 from crwn_avalanche.seeding import using_threads
-from crwn_avalanche.storage.files import user_path
 
 _DRAWINGS = 4
 _PROJECTOR_NUMBERS = 500_000

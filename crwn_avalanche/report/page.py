@@ -8,13 +8,13 @@ from crwn_avalanche import __version__
 from crwn_avalanche.data.tasks import TaskStream
 from crwn_avalanche.errors import CRWNError
 from crwn_avalanche.models.base import ContinualModel
+from crwn_avalanche.paths import user_path
 from crwn_avalanche.records.outputs import own_outputs, write_outputs
 from crwn_avalanche.report.comparison import comparison_page
 from crwn_avalanche.report.gallery import Gallery
 from crwn_avalanche.report.run import run_page
 from crwn_avalanche.report.stored_run import StoredRun
 from crwn_avalanche.seeding import using_threads
-from crwn_avalanche.storage.files import user_path
 
 
 def write_report(folder: str | Path) -> Path:

@@ -20,17 +20,19 @@ import torch
 from torch import Tensor
 
 from crwn_avalanche.errors import CRWNError
+from crwn_avalanche.paths import user_path
 from crwn_avalanche.storage.files import read_json, write_atomically, write_json
 
 FORMAT_VERSION = 1
 _OWN_FILE = re.compile(r"journal-[0-9a-f]+\.jsonl|[0-9a-f]{32}\.safetensors")
+_UNFINISHED = re.compile(rf"\.(checkpoint\.json|{_OWN_FILE.pattern})\.partial")
 
 
 class Checkpoint:
     """The checkpoint of ``folder``. To save, ``put`` the tensors and ``commit`` a document that names them."""
 
     def __init__(self, folder: str | Path) -> None:
-        folder = Path(folder).expanduser().absolute()
+        folder = user_path(folder).absolute()
         self.folder = folder if (folder / "checkpoint.json").exists() else folder / "checkpoint"
         self._head = self.folder / "checkpoint.json"
         self._journal = self.folder / f"journal-{uuid.uuid4().hex[:8]}.jsonl"
@@ -41,6 +43,11 @@ class Checkpoint:
 
     def exists(self) -> bool:
         return self._head.exists()
+
+    @property
+    def digest(self) -> str:
+        """Of all that was last read or written."""
+        return self._digest.hexdigest()
 
     def is_foreign(self) -> bool:
         """Whether the folder holds a checkpoint other than the one this object last read or wrote."""
@@ -80,7 +87,10 @@ class Checkpoint:
         sums = [(key, t.dtype, t.shape, _checksum(t)) for key, t in tensors.items()]
         known_sums, name = self._known.get(role, (None, ""))
         if sums != known_sums or not self._tensor_file(name).exists():
-            content = safetensors.torch.save({key: tensor.clone() for key, tensor in tensors.items()})
+            # safetensors refuses tensors that share memory, which one alone cannot.
+            content = safetensors.torch.save(
+                {k: t.clone() if len(tensors) > 1 else t for k, t in tensors.items()}
+            )
             name = _name_of(content)
             path = self._tensor_file(name)
             if not path.exists() or path.read_bytes() != content:
@@ -108,7 +118,7 @@ class Checkpoint:
         keep = {self._journal, *map(self._tensor_file, self._in_use)}
         self._in_use = set()
         for path in [*self.folder.glob("*"), *self.folder.glob("tensors/*")]:
-            if path not in keep and (_OWN_FILE.fullmatch(path.name) or path.suffix == ".partial"):
+            if path not in keep and (_OWN_FILE.fullmatch(path.name) or _UNFINISHED.fullmatch(path.name)):
                 path.unlink()
 
     def _summary(self, length: int, digest: Any) -> dict[str, Any]:

@@ -10,11 +10,6 @@ from typing import Any
 from crwn_avalanche.errors import CRWNError
 
 
-def user_path(text: str | Path) -> Path:
-    """As in a shell, ``~name`` is an ordinary name unless there is such a user."""
-    return Path(os.path.expanduser(text))  # noqa: PTH111 (pathlib's raises instead)
-
-
 def write_atomically(path: Path, content: bytes | str) -> None:
     partial = path.with_name(f".{path.name}.partial")
     try:

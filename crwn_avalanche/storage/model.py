@@ -77,15 +77,25 @@ def build_model(description: dict[str, Any], backbone: nn.Module | None = None) 
 
 
 def store_model(model: ContinualModel, checkpoint: Checkpoint) -> dict[str, Any]:
-    """One file for each task, one for the fixed tensors and one for the trained shared ones."""
+    """One file for each task, one for a backbone, one for the fixed tensors and one for the trained shared ones."""
     trained = {name for name, _ in model.named_parameters()}
+    # Sums of a gigabyte get files of their own, since writing a file takes twice its size in memory.
+    sums = {tensor.data_ptr() for tensor in model.learning_state() if tensor.nbytes > 2**26}
     parts: dict[str, dict[str, Tensor]] = {"fixed": {}, "shared": {}}
     for key, tensor in model.state_dict().items():
         label = task_of_key(key)
         part = f"task {label}" if label is not None else "shared" if key in trained else "fixed"
+        part = key if tensor.data_ptr() in sums else "backbone" if key.startswith("backbone.") else part
         parts.setdefault(part, {})[key] = tensor
     files = {part: checkpoint.put(part, tensors) for part, tensors in parts.items() if tensors}
-    return {**describe_model(model), "metadata": model.metadata, "tasks": model.task_labels, "files": files}
+    images = {"images": checkpoint.put("images", {"digests": model.images})} if len(model.images) else {}
+    return {
+        **describe_model(model),
+        "metadata": model.metadata,
+        "tasks": model.task_labels,
+        "files": files,
+        **images,
+    }
 
 
 def restore_model(model: ContinualModel, stored: dict[str, Any], checkpoint: Checkpoint) -> None:
@@ -100,6 +110,7 @@ def restore_model(model: ContinualModel, stored: dict[str, Any], checkpoint: Che
     except RuntimeError as error:
         raise CRWNError(f"the tensors in {checkpoint.folder} do not fit this model: {error}") from None
     order_tasks(model, stored["tasks"])
+    model.images = checkpoint.get(stored["images"])["digests"] if "images" in stored else model.images[:0]
 
 
 def order_tasks(model: ContinualModel, labels: list[int]) -> None:

@@ -4,7 +4,8 @@ from collections.abc import Callable
 from pathlib import Path
 
 from crwn_avalanche.errors import CRWNError
-from crwn_avalanche.storage.files import user_path, write_atomically
+from crwn_avalanche.paths import user_path
+from crwn_avalanche.storage.files import write_atomically
 
 
 def write_new(path: Path, content: Callable[[], bytes], *, overwrite: bool) -> None:

@@ -20,6 +20,7 @@ from crwn_avalanche.models.base import ContinualModel
 from crwn_avalanche.models.catalog import Task
 from crwn_avalanche.models.router import Router
 from crwn_avalanche.models.training import evaluating
+from crwn_avalanche.paths import user_path
 from crwn_avalanche.storage.files import check_version
 from crwn_avalanche.storage.new_file import write_new
 
@@ -64,7 +65,7 @@ def load_task(
         name: In place of the task's own.
         label: By default the task's own, or if that is taken the next free one.
     """
-    path = Path(path).expanduser()
+    path = user_path(path)
     about, tensors = _read(path)
     _check_fit(model, about, path)
     name = about["name"] if name is None else unicodedata.normalize("NFC", name)

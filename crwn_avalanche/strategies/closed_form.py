@@ -6,11 +6,15 @@ import torch
 from torch import Tensor
 
 from crwn_avalanche.data.batches import share_of
+from crwn_avalanche.data.feature_store import image_numbers
 from crwn_avalanche.errors import CRWNError
 from crwn_avalanche.models.abilities import Solvable
-from crwn_avalanche.models.closed_form import MOST_CLASSES, ClosedFormNet
+from crwn_avalanche.models.closed_form import ClosedFormNet
 from crwn_avalanche.models.features import cached_origin
+from crwn_avalanche.models.solved import BATCH, MOST_CLASSES, SolvedModel
+from crwn_avalanche.models.sums import Portion
 from crwn_avalanche.registry import register
+from crwn_avalanche.seam.datasets import batches_of, is_fixed
 from crwn_avalanche.strategies.base import ContinualStrategy
 from crwn_avalanche.strategies.data_parallel import shared_logits
 from crwn_avalanche.strategies.hardware import total
@@ -20,12 +24,12 @@ from crwn_avalanche.strategies.hardware import total
 class ClosedForm(ContinualStrategy):
     """Adds each experience to the sums of a model such as ``ClosedFormNet``, and solves for its read-out.
 
-    Task labels are ignored, and new classes may come at any time. During training, metrics see the
+    Training ignores task labels, and new classes may come at any time. During training, metrics see the
     predictions of the read-out from before the experience. Several processes each sum a share of every batch.
     """
 
     default_model = ClosedFormNet
-    model: ClosedFormNet
+    model: SolvedModel
 
     def __init__(self, **kwargs: Any) -> None:
         super().__init__(**kwargs)
@@ -48,6 +52,7 @@ class ClosedForm(ContinualStrategy):
     def training_epoch(self, **kwargs: Any) -> None:
         """There is no backward pass and no update, so plugins hear of neither."""
         sums, ranks = self.model.new_sums(), (self.fabric.global_rank, self.fabric.world_size)
+        images = []
 
         def take(rows: slice) -> Tensor:
             with self.fabric.autocast():
@@ -62,6 +67,7 @@ class ClosedForm(ContinualStrategy):
         for batch in self.dataloader:
             self.mbatch = batch
             self._unpack_minibatch()
+            images.append(image_numbers(self.mb_x))
             self._before_training_iteration(**kwargs)
             self._before_forward(**kwargs)
             sums.make_room(self.mb_y)  # from the whole batch, so that all ranks keep one shape
@@ -75,7 +81,26 @@ class ClosedForm(ContinualStrategy):
         if self.parallel == "data":
             for mine in sums.buffers():
                 mine.copy_(total(self.fabric, mine))
-        self.model.solve(sums)
+        self.model.solve(sums, self._portion())
+        self.model.remember(torch.cat(images))
+
+    def _portion(self) -> Portion:
+        """In the data's own order, so that the same examples are held out in any class order."""
+        data = self.adapted_dataset.eval()
+
+        def features(rows: Tensor) -> Tensor:
+            batch = next(
+                iter(batches_of(data.subset(rows.tolist()).eval(), len(rows), device=self.device, lazy=True))
+            )
+            if cached_origin(self.model, batch) is None:
+                return self.model.encode(batch[0].to(self.device))
+            return self._features.encode(self.model, batch)
+
+        if hasattr(data, "targets") and not is_fixed(
+            data
+        ):  # spares a pass over examples that come one by one
+            return Portion(features, torch.tensor([int(target) for target in data.targets]))
+        return Portion(features, torch.cat([batch[1] for batch in batches_of(data, BATCH, lazy=True)]).long())
 
     def forward(self) -> Tensor:
         return self._widened(super().forward())

@@ -19,11 +19,13 @@ from crwn_avalanche import (
 from crwn_avalanche.registry import registered
 from crwn_avalanche.testing import check_model
 
-VARIANTS = [(cls, {}) for cls in registered("model").values()]
+VARIANTS = [(cls, {"units": 300} if name == "RanPAC" else {}) for name, cls in registered("model").items()]
 VARIANTS += [(FlyNet, {"encoder": name}) for name in ("local", "pooled", "gaussian")]
 VARIANTS += [(PSPNet, {"context": "binary"})]
 each_model = pytest.mark.parametrize(
-    ("cls", "options"), VARIANTS, ids=["-".join([cls.__name__, *more.values()]) for cls, more in VARIANTS]
+    ("cls", "options"),
+    VARIANTS,
+    ids=["-".join([cls.__name__, *map(str, more.values())]) for cls, more in VARIANTS],
 )
 
 

@@ -52,6 +52,9 @@ class Encoder(nn.Module):
         super().__init__()
         self.units = units
 
+    def take_parts(self, widths: Sequence[int]) -> None:
+        """Learn that the inputs are a backbone's outputs of these widths, side by side."""
+
     def prepare(self, x: Tensor) -> Tensor:
         return x
 

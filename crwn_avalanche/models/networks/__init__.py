@@ -14,6 +14,7 @@ from crwn_avalanche.errors import CRWNError
 from crwn_avalanche.models.networks import from_timm, from_transformers
 from crwn_avalanche.models.networks.base import Network, library
 from crwn_avalanche.models.networks.view import View
+from crwn_avalanche.paths import user_path
 from crwn_avalanche.seeding import seeded
 
 _LIBRARIES = {"timm": from_timm, "transformers": from_transformers}
@@ -76,7 +77,7 @@ def _in_timm(name: str) -> str:
 
 
 def _library_of(name: str) -> tuple[str, str]:
-    if (config := Path(name).expanduser() / "config.json").is_file():
+    if (config := user_path(name) / "config.json").is_file():
         return "transformers" if "model_type" in json.loads(config.read_bytes()) else "timm", str(
             config.parent
         )

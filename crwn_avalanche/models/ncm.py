@@ -1,0 +1,41 @@
+"""Nearest class mean, known on pretrained networks as SimpleCIL (Zhou et al., 2023)."""
+
+from collections.abc import Sequence
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from typing_extensions import Unpack
+
+from crwn_avalanche.models.backbone import BackboneOptions
+from crwn_avalanche.models.solved import SolvedModel
+from crwn_avalanche.models.sums import Sums
+from crwn_avalanche.registry import register
+
+
+@register("model")
+class NCM(SolvedModel):
+    """Predicts the class whose mean has the largest cosine with the input. Arguments are as for ``SLDA``."""
+
+    products = "none"
+
+    def __init__(
+        self,
+        input_shape: Sequence[int] | int = (1, 28, 28),
+        num_classes: int = 10,
+        *,
+        encoder: str | None = None,
+        encoder_units: int | None = None,
+        seed: int = 0,
+        **options: Unpack[BackboneOptions],
+    ) -> None:
+        super().__init__(
+            input_shape, num_classes, encoder=encoder, encoder_units=encoder_units, seed=seed, **options
+        )
+        self._start(directions=torch.zeros(num_classes, self.size))
+
+    def fit(self, sums: Sums) -> dict[str, Tensor]:
+        return {"directions": F.normalize(sums.means)}
+
+    def scores(self, vectors: Tensor, **read_out: Tensor) -> Tensor:
+        return F.normalize(vectors) @ read_out["directions"].T

@@ -1,0 +1,85 @@
+"""RanPAC (McDonnell et al., 2023), without its adapting of the backbone on the first task."""
+
+from collections.abc import Sequence
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from typing_extensions import Unpack
+
+from crwn_avalanche.errors import check_int, check_memory
+from crwn_avalanche.models import ridge as regression
+from crwn_avalanche.models.backbone import BackboneOptions
+from crwn_avalanche.models.solved import CALIBRATED_ON, SolvedModel
+from crwn_avalanche.models.sums import Portion, Sums
+from crwn_avalanche.registry import register
+
+_RIDGES = torch.logspace(-8, 8, 17, dtype=torch.float64)
+# The search works on products of examples, so it is cheap only while there are not too many.
+_MOST_EXAMPLES = 5000
+
+
+@register("model")
+class RanPAC(SolvedModel):
+    """Ridge regression on ``relu(fW)``, where ``W`` is standard normal. Other arguments are as for ``SLDA``.
+
+    Args:
+        units: The columns of ``W``.
+        ridge: A number, or ``auto``: for each task, the power of ten from 1e-8 to 1e8 with which four fifths of
+            that task best predict the rest.
+    """
+
+    rough_products = True
+    weight: Tensor
+
+    def __init__(
+        self,
+        input_shape: Sequence[int] | int = (1, 28, 28),
+        num_classes: int = 10,
+        *,
+        units: int = 10_000,
+        ridge: float | str = "auto",
+        encoder: str | None = None,
+        encoder_units: int | None = None,
+        seed: int = 0,
+        **options: Unpack[BackboneOptions],
+    ) -> None:
+        super().__init__(
+            input_shape, num_classes, encoder=encoder, encoder_units=encoder_units, seed=seed, **options
+        )
+        check_int("units", units, 2)
+        regression.check_ridge(ridge)
+        check_memory(f"the Gram matrix of {units:,} units", 4 * 8 * units**2 + 4 * units * self.size)
+        self.register_buffer("weight", torch.randn(self.size, units, generator=self.generator("projection")))
+        self.size, self.ridge = units, ridge
+        self._start(readout=torch.zeros(num_classes, units))
+
+    def vectors(self, features: Tensor) -> Tensor:
+        return (super().vectors(features) @ self.weight).relu_()
+
+    def scores(self, vectors: Tensor, **read_out: Tensor) -> Tensor:
+        return vectors @ read_out["readout"].T
+
+    @torch.no_grad()
+    def solve(self, sums: Sums, portion: Portion, choose: bool = True) -> float | None:
+        ridge = self.catalog.ridge if isinstance(self.ridge, str) else self.ridge
+        if ridge is None or (choose and self.ridge == "auto" and portion.held.any()):
+            ridge = self._choose(portion, len(sums.counts))
+        rows, total = portion.held_rows(CALIBRATED_ON), sums.merge(self.sums)
+        readout, scores = regression.solve(total, ridge, self.vectors_of(portion, rows), portion.labels[rows])
+        accuracy = self._adopt(total, {"readout": readout}, scores, portion.labels[rows])
+        self.catalog.ridge = ridge
+        return accuracy
+
+    def _choose(self, portion: Portion, classes: int) -> float:
+        """One decomposition of the examples' products serves all 17 values, where the paper's code solves for each."""
+        rows = torch.randperm(len(portion.labels), generator=self.generator("split"))[:_MOST_EXAMPLES]
+        vectors, held = self.vectors_of(portion, rows), portion.held[rows]
+        targets = F.one_hot(portion.labels[rows], classes).to(vectors.device, torch.float64)
+        products = (vectors @ vectors[~held].T).double()
+        values, axes = torch.linalg.eigh(products[~held])
+        along, wanted = products[held] @ axes, axes.T @ targets[~held]
+        # A ridge that is lost in the rounding of the products would leave the whole system singular.
+        ridges = _RIDGES[min(int((1e-7 * float(values[-1]) > _RIDGES).sum()), len(_RIDGES) - 1) :].tolist()
+        losses = [(along / (values + ridge) @ wanted - targets[held]).square().sum() for ridge in ridges]
+        return ridges[int(torch.stack(losses).argmin())]

@@ -1,0 +1,59 @@
+"""Streaming linear discriminant analysis (Hayes and Kanan, 2020)."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+from typing_extensions import Unpack
+
+from crwn_avalanche.errors import check_memory, check_number
+from crwn_avalanche.models import ridge as regression
+from crwn_avalanche.models.backbone import BackboneOptions
+from crwn_avalanche.models.solved import SolvedModel, symmetric
+from crwn_avalanche.models.sums import Sums
+from crwn_avalanche.registry import register
+
+
+@register("model")
+class SLDA(SolvedModel):
+    """A Gaussian for each class, all with one covariance.
+
+    That is the exact covariance within the classes, where the paper's running estimate depends on the order.
+
+    Args:
+        shrinkage: The share of the covariance that is replaced by a sphere of the same variance.
+        encoder: Fixed random features, as for ``FlyNet``, after the backbone if there is one.
+        encoder_units: Their number. By default three for each input.
+    """
+
+    def __init__(
+        self,
+        input_shape: Sequence[int] | int = (1, 28, 28),
+        num_classes: int = 10,
+        *,
+        shrinkage: float = 0.01,
+        encoder: str | None = None,
+        encoder_units: int | None = None,
+        seed: int = 0,
+        **options: Unpack[BackboneOptions],
+    ) -> None:
+        super().__init__(
+            input_shape, num_classes, encoder=encoder, encoder_units=encoder_units, seed=seed, **options
+        )
+        check_number("shrinkage", shrinkage, below=1)
+        check_memory(f"the covariance of {self.size:,} features", 8 * 8 * self.size**2)
+        self.shrinkage = shrinkage
+        self._start(whitening=torch.zeros(self.size, self.size), centres=torch.zeros(num_classes, self.size))
+
+    def fit(self, sums: Sums) -> dict[str, Tensor]:
+        covariance = (symmetric(sums.gram) - sums.by_class.T @ sums.means) / sums.counts.sum()
+        # Classes of one example each have no variance, but the data's own size still gives a scale.
+        variance = covariance.diagonal().mean() + 1e-6 * sums.means.square().mean() + 1e-30
+        covariance.mul_(1 - self.shrinkage).diagonal().add_(self.shrinkage * variance)
+        whitening = regression.whitening(covariance)
+        return {"whitening": whitening, "centres": sums.means @ whitening}
+
+    def scores(self, vectors: Tensor, **read_out: Tensor) -> Tensor:
+        """Half the squared Mahalanobis distance, negated."""
+        white, centres = vectors @ read_out["whitening"], read_out["centres"]
+        return white @ centres.T - (centres.square().sum(1) + white.square().sum(1, keepdim=True)) / 2
