@@ -3,7 +3,7 @@
 import hashlib
 import random
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 
 import numpy as np
 import torch
@@ -22,20 +22,23 @@ def generator(seed: int, *purpose: object) -> torch.Generator:
 @contextmanager
 def seeded(seed: int, device: torch.device | None = None) -> Iterator[None]:
     """Seed the global generators, which plugins and transforms draw from, and put them back afterwards."""
-    gpus = [device] if device is not None and device.type == "cuda" else []
-    python_state, numpy_state = random.getstate(), np.random.get_state()
-    with torch.random.fork_rng(gpus):
+    gpu = getattr(torch, device.type) if device is not None and device.type in ("cuda", "mps") else None
+    python_state, numpy_state, cpu_state = random.getstate(), np.random.get_state(), torch.get_rng_state()
+    gpu_state = gpu and gpu.get_rng_state(device)
+    try:
         random.seed(seed)
         np.random.seed(seed % 2**32)
         torch.default_generator.manual_seed(seed)
-        for gpu in gpus:
-            with torch.cuda.device(gpu):
-                torch.cuda.manual_seed(seed)
-        try:
-            yield
-        finally:
-            random.setstate(python_state)
-            np.random.set_state(numpy_state)
+        if gpu:
+            with torch.cuda.device(device) if gpu is torch.cuda else nullcontext():
+                gpu.manual_seed(seed)
+        yield
+    finally:
+        random.setstate(python_state)
+        np.random.set_state(numpy_state)
+        torch.set_rng_state(cpu_state)
+        if gpu:
+            gpu.set_rng_state(gpu_state, device)
 
 
 @contextmanager

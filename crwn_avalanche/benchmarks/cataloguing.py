@@ -74,8 +74,11 @@ def describe_data(
 def _enter(model: ContinualModel, experience: Experience, label: int, preprocessing: Preprocessing) -> None:
     catalog, data = model.catalog, experience.benchmark.data
     name, classes, labels = experience.task_name, experience.classes_in_this_experience, data.labels
-    continues = label == experience.task_label and labels.index(label) < experience.current_experience
-    name = data.task_names[labels.index(label)] if continues else name
+    first = labels.index(experience.task_label)
+    # Experiences that share a label add their classes to one task, in whatever order they come.
+    begun = labels.count(label) > 1 and catalog[label].name == data.task_names[first]
+    continues = label == experience.task_label and (first < experience.current_experience or begun)
+    name = data.task_names[first] if continues else name
     if continues or (model.has_task(label) and not model.takes_task_labels):
         classes = sorted({*classes, *(catalog[label].classes or [])})
     if model.needs_task_labels and model.tasks:

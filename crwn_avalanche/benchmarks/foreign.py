@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from avalanche.benchmarks.scenarios.dataset_scenario import DatasetExperience
+from avalanche.benchmarks.scenarios.generic_scenario import EagerCLStream
 from torch import Tensor
 
 from crwn_avalanche.benchmarks.loading import task_labels_in
@@ -101,8 +102,7 @@ def _for_each_task(stream: Any, classes: Sequence[Tensor], what: str) -> list[An
     for position, own in enumerate(classes):
         rows = torch.isin(targets, own).nonzero()[:, 0].tolist()
         parts.append(DatasetExperience(dataset=whole.subset(rows), current_experience=position))
-        parts[-1].origin_stream = stream
-    return parts
+    return list(EagerCLStream(stream.name, parts, stream.benchmark))
 
 
 def _extended(fingerprint: str, splits: Sequence[_Examples]) -> str:

@@ -8,7 +8,9 @@ from avalanche.benchmarks.utils.utils import concat_datasets
 
 from crwn_avalanche.errors import CRWNError
 from crwn_avalanche.models.base import ContinualModel
+from crwn_avalanche.models.density import CHUNK, DensityFit
 from crwn_avalanche.seam.datasets import batches_of
+from crwn_avalanche.seam.streams import is_piece, unsliced
 from crwn_avalanche.seeding import seeded
 
 
@@ -40,10 +42,9 @@ def labels_to_learn(model: ContinualModel, experience: Any) -> list[int]:
     """For a model that finds the task by itself, a stream without task labels has a task for each experience."""
     labels = task_labels_in(experience)
     infers = model.needs_task_labels and model.catalog.scenario in ("domain", "class")
-    if (model.router is None and not infers) or labels != [0]:
+    if (model.router is None and not infers) or labels != [0] or is_piece(experience):
         return labels
-    stream = experience.origin_stream
-    labelled = isinstance(stream, Sequence) and any(task_labels_in(other) != [0] for other in stream)
+    labelled = any(task_labels_in(other) != [0] for other in unsliced(experience.origin_stream) or ())
     return labels if labelled else [experience.current_experience]
 
 
@@ -76,5 +77,15 @@ def fit_router(model: ContinualModel, experience: Any, labels: Sequence[int] | N
     for label in labels or task_labels_in(experience):
         model.add_task(label)
         model.router.fit_task(
-            model, label, batches_of(examples_of(experience, label), 1024, device=model.device)
+            model, label, batches_of(examples_of(experience, label), CHUNK, device=model.device)
         )
+
+
+def extend_router(
+    model: ContinualModel, piece: Any, assigned: int | None, fits: dict[int, DensityFit]
+) -> None:
+    """Show the router one more piece of an online stream, as the task ``assigned`` if that is not None."""
+    assert model.router is not None
+    for label in task_labels_in(piece) if assigned is None else [assigned]:
+        batches = batches_of(examples_of(piece, label), CHUNK, device=model.device)
+        model.router._extend_task(model, label, batches, fits.setdefault(label, DensityFit()))

@@ -2,13 +2,13 @@
 
 import dataclasses
 import weakref
-from collections.abc import Sequence
 from typing import Any
 
 from crwn_avalanche.benchmarks.loading import classes_by_task
 from crwn_avalanche.benchmarks.stream import Benchmark
 from crwn_avalanche.errors import CRWNError, NotApplicable, check_choice
 from crwn_avalanche.models.base import ContinualModel
+from crwn_avalanche.seam.streams import unsliced
 
 SCENARIOS = ("task", "domain", "class")
 
@@ -22,6 +22,7 @@ class _Outline:
     overlap: bool
 
 
+_UNKNOWN = _Outline(labelled=True, differ=False, overlap=False)
 _OUTLINES: weakref.WeakKeyDictionary[Any, _Outline] = weakref.WeakKeyDictionary()
 
 
@@ -40,12 +41,14 @@ def settle_scenario(
             holder = "the benchmark has" if other is own else "the model has learned in"
             raise CRWNError(f"the scenario is {asked}, but {holder} the scenario {other}")
         asked = asked or own
-    outline, infers = _outline(benchmark), infers or model.router is not None
+    outline, infers = _outline(benchmark, experience.origin_stream), infers or model.router is not None
+    if outline is _UNKNOWN and model.tasks and catalog.protocol and (catalog.scenario or not asked):
+        return
     if not model.tasks or (asked and not catalog.scenario):
         catalog.scenario, catalog.heads = None, False
         if asked:
             _check(model, asked, outline, infers)
-        elif outline.labelled and outline.differ:
+        elif outline.labelled and outline.differ and benchmark is not None:
             catalog.scenario = "class" if infers else "task"
         catalog.scenario = asked or catalog.scenario
         if catalog.scenario == "task" and outline.overlap and not model.needs_task_labels:
@@ -74,35 +77,41 @@ def _check(model: ContinualModel, scenario: str, outline: _Outline, infers: bool
         raise NotApplicable(f"the scenario {scenario} makes no sense here: {reason}.")
 
 
-def _outline(benchmark: Any) -> _Outline:
-    stream = getattr(benchmark, "train_stream", None)
-    if not isinstance(stream, Sequence):  # it can be read only once, so nothing can be told in advance
-        return _Outline(labelled=True, differ=False, overlap=False)
-    if benchmark not in _OUTLINES:
-        if isinstance(benchmark, Benchmark):
-            data = benchmark.data
-            # Rotations and their like share one tensor of targets among thousands of tasks.
-            found = {id(task.targets): task.targets for task in data.train}
-            sets = {key: frozenset(targets.unique().tolist()) for key, targets in found.items()}
-            tasks = [
-                (label, sets[id(task.targets)]) for label, task in zip(data.labels, data.train, strict=True)
-            ]
-        else:
-            tasks = [
-                (t, frozenset(classes)) for part in stream for t, classes in classes_by_task(part).items()
-            ]
-        labels, classes = zip(*tasks, strict=True)
-        if len(tasks) > 1:
-            every = frozenset().union(*classes)
-            outline = _Outline(
-                len(set(labels)) > 1, len(set(classes)) > 1, sum(map(len, classes)) > len(every)
-            )
-        else:  # a stream that was cut to one task must begin as the whole one would
-            ours = isinstance(benchmark, Benchmark)
-            differ = ours and len(classes[0]) < benchmark.n_classes
-            labelled = not ours or benchmark.data.task_labels is None or benchmark.data.scenario == "task"
-            outline = _Outline(
-                labelled, differ, overlap=ours and not differ and benchmark.data.scenario != "class"
-            )
-        _OUTLINES[benchmark] = outline
-    return _OUTLINES[benchmark]
+def _outline(benchmark: Any, stream: Any) -> _Outline:
+    """Nothing can be told in advance of a lazy stream, nor from a test stream that knows no benchmark."""
+    key = stream if benchmark is None else benchmark
+    if key not in _OUTLINES:
+        train = unsliced(getattr(benchmark, "train_stream", stream if stream.name == "train" else None))
+        if train is None or (benchmark is None and not all(hasattr(e.dataset, "targets") for e in train)):
+            return _UNKNOWN
+        _OUTLINES[key] = _outline_of(_tasks(benchmark, train), benchmark)
+    return _OUTLINES[key]
+
+
+def _tasks(benchmark: Any, stream: Any) -> list[tuple[int, frozenset[int]]]:
+    """Labels and classes. Where there are labels, experiences that share one are one task."""
+    if isinstance(benchmark, Benchmark):
+        data = benchmark.data
+        # Rotations and their like share one tensor of targets among thousands of tasks.
+        found = {id(task.targets): task.targets for task in data.train}
+        sets = {key: frozenset(targets.unique().tolist()) for key, targets in found.items()}
+        parts = [(label, sets[id(task.targets)]) for label, task in zip(data.labels, data.train, strict=True)]
+    else:
+        parts = [(t, frozenset(classes)) for part in stream for t, classes in classes_by_task(part).items()]
+    joined: dict[int, frozenset[int]] = {}
+    for label, classes in parts:
+        joined[label] = joined.get(label, frozenset()) | classes
+    return list(joined.items()) if len(joined) > 1 else parts
+
+
+def _outline_of(tasks: list[tuple[int, frozenset[int]]], benchmark: Any) -> _Outline:
+    labels, classes = zip(*tasks, strict=True)
+    if len(tasks) > 1:
+        every = frozenset().union(*classes)
+        return _Outline(len(set(labels)) > 1, len(set(classes)) > 1, sum(map(len, classes)) > len(every))
+    if not isinstance(benchmark, Benchmark):
+        return _UNKNOWN
+    # A stream that was cut to one task must begin as the whole one would.
+    data, differ = benchmark.data, len(classes[0]) < benchmark.n_classes
+    labelled = data.task_labels is None or data.scenario == "task"
+    return _Outline(labelled, differ, overlap=not differ and data.scenario != "class")

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from crwn_avalanche.data.tasks import TaskData
+from crwn_avalanche.devices import moved
 from crwn_avalanche.seeding import derive_seed, generator
 
 # Small batches are fetched several at once: for them, the calls cost more than the arithmetic.
@@ -85,7 +86,7 @@ class Batch(list):
     def _fetch(self) -> None:
         if super().__getitem__(0) is None and self._origin:
             data, rows = self._origin
-            self[0] = x = data.inputs(rows).to(rows.device, non_blocking=True)
+            self[0] = x = moved(data.inputs(rows), rows.device)
             self._made[0] = x, _version(x)
 
     def _intact(self, position: int) -> bool:
@@ -125,7 +126,8 @@ class Selection:
 
     @property
     def targets(self) -> Tensor:
-        targets = torch.cat([source.targets for source in self.sources])
+        first, *others = (source.targets for source in self.sources)
+        targets = torch.cat([first, *others]) if others else first
         return targets if self.rows is None else targets[self.rows]
 
 
@@ -164,7 +166,7 @@ class Batches:
             inputs: Sequence[Tensor | None] = [None]
             if others or not self.lazy:
                 x = self._from_several(indices) if others else source.inputs(indices)
-                inputs = x.to(device, non_blocking=True).split(sizes)
+                inputs = moved(x, device).split(sizes)
                 if self.batch_sampler.predictable:
                     ahead = max(1, min(_AHEAD_BATCHES, len(group) * _AHEAD_BYTES // max(x.nbytes, 1)))
             columns = (tensor.split(sizes) for tensor in (targets[rows], labels[rows], indices))

@@ -10,6 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from crwn_avalanche.devices import moved
 from crwn_avalanche.errors import CRWNError
 
 # MNIST's, and the default for all pixels. They are not measured on the user's data, because a context fits
@@ -78,7 +79,7 @@ def _per_channel(values: Sequence[float], batch: Tensor) -> Tensor | float:
     if len(values) == 1:
         return values[0]
     column = torch.tensor(values, dtype=batch.dtype).reshape(-1, *[1] * (batch.ndim - 2))
-    return column.to(batch.device, non_blocking=True)
+    return moved(column, batch.device)
 
 
 def conform(batch: Tensor, shape: Sequence[int], where: str) -> Tensor:

@@ -1,7 +1,9 @@
 """How likely an input is under one task: a probabilistic PCA for each class, stored in 8 bits."""
 
+import copy
 import math
 from collections.abc import Iterable
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -12,6 +14,7 @@ from crwn_avalanche.models.tasks import TaskState
 _HOLD_EVERY = 4
 _HELD_PER_CLASS = 200
 _PRIOR_EXAMPLES = 2
+CHUNK = 1024
 
 
 class _Moments:
@@ -36,25 +39,72 @@ class _Moments:
         self.products.addmm_(x.T, x)
 
 
-def fit_density(batches: Iterable[tuple[Tensor, Tensor]], components: int, rejected: float) -> TaskState:
-    """Fit in one pass over ``(inputs (n, size), classes (n,))``.
+class DensityFit:
+    """A fit to data that comes a little at a time. Examples wait until they are worth a matrix product."""
 
-    The limits of ``is_foreign`` are set so that the share ``rejected`` of held-out examples passes them;
-    examples that the fit has seen would make them too tight.
-    """
+    def __init__(self) -> None:
+        self.classes: dict[int, _Moments] = {}
+        self.waiting: list[tuple[Tensor, Tensor]] = []
+        self.count = 0  # of those that wait
+
+    def take(self, x: Tensor, y: Tensor) -> None:
+        self.waiting.append((_checked(x), y.cpu()))
+        self.count += len(x)
+        if self.count >= CHUNK:
+            _sort_into(self.classes, *self._joined()[0])
+            self.waiting, self.count = [], 0
+
+    def density(self, components: int, rejected: float) -> TaskState:
+        """The fit so far. Asking for it does not change a later one."""
+        classes = copy.deepcopy(self.classes)
+        for x, y in self._joined():
+            _sort_into(classes, x, y)
+        return _calibrated(classes, components, rejected)
+
+    def _joined(self) -> list[Any]:
+        return [tuple(map(torch.cat, zip(*self.waiting, strict=True)))] if self.waiting else []
+
+    def to_plain(self) -> dict[str, Any]:
+        return {"classes": {c: vars(part) for c, part in self.classes.items()}, "waiting": self._joined()}
+
+    @classmethod
+    def from_plain(cls, plain: dict[str, Any]) -> "DensityFit":
+        fit = cls()
+        for label, sums in plain["classes"].items():
+            vars(fit.classes.setdefault(label, _Moments(0))).update(sums)
+        for x, y in plain["waiting"]:
+            fit.take(x, y)
+        return fit
+
+
+def fit_density(batches: Iterable[tuple[Tensor, Tensor]], components: int, rejected: float) -> TaskState:
+    """Fit in one pass over ``(inputs (n, size), classes (n,))``."""
     classes: dict[int, _Moments] = {}
     for x, y in batches:
-        x, y = x.cpu().double(), y.cpu()
-        if not x.isfinite().all():
-            raise CRWNError("the router cannot be fitted to inputs that hold NaN or infinity")
-        for label in y.unique().tolist():
-            if label not in classes:
-                size = x.shape[1]
-                check_memory(
-                    f"fitting a router to {len(classes) + 1} classes", 8 * (len(classes) + 1) * size**2
-                )
-                classes[label] = _Moments(size)
-            classes[label].take(x[y == label])
+        _sort_into(classes, _checked(x), y.cpu())
+    return _calibrated(classes, components, rejected)
+
+
+def _checked(x: Tensor) -> Tensor:
+    x = x.cpu().double()
+    if not x.isfinite().all():
+        raise CRWNError("the router cannot be fitted to inputs that hold NaN or infinity")
+    return x
+
+
+def _sort_into(classes: dict[int, _Moments], x: Tensor, y: Tensor) -> None:
+    for label in y.unique().tolist():
+        if label not in classes:
+            size = x.shape[1]
+            check_memory(f"fitting a router to {len(classes) + 1} classes", 8 * (len(classes) + 1) * size**2)
+            classes[label] = _Moments(size)
+        classes[label].take(x[y == label])
+
+
+def _calibrated(classes: dict[int, _Moments], components: int, rejected: float) -> TaskState:
+    """The limits of ``is_foreign`` are set so that the share ``rejected`` of held-out examples passes them;
+    examples that the fit has seen would make them too tight. The sums are used up.
+    """
     if not classes:
         raise CRWNError("the router cannot be fitted to a task without examples")
     moments = [classes[label] for label in sorted(classes)]

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 from tqdm import tqdm
 
+from crwn_avalanche.devices import moved
 from crwn_avalanche.errors import memory_bytes
 from crwn_avalanche.models.backbone import cores
 from crwn_avalanche.models.base import ContinualModel
@@ -46,7 +47,7 @@ class FeatureCache:
             self._evict()
             self._features[data] = encode_all(model, data)
         features = self._features[data]
-        return features.index_select(0, rows.to(features.device)).to(model.device, non_blocking=True)
+        return moved(features.index_select(0, rows.to(features.device)), model.device)
 
     def logits(self, model: ContinualModel, batch: Sequence[Tensor], task_labels: Any) -> Tensor:
         if model.costly_encoding and (task_labels is not None or model.router is None):

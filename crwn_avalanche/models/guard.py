@@ -1,6 +1,7 @@
 """Catching labels out of range and numbers that are not finite, without making a GPU wait."""
 
 import math
+from collections.abc import Iterable
 
 import torch
 from torch import Tensor
@@ -37,6 +38,13 @@ class Guard:
 
     def loss(self, loss: Tensor) -> None:
         self._finite(loss.detach().sum(), "the loss is NaN or infinite: try a lower learning rate")
+
+    def weights(self, tensors: Iterable[Tensor]) -> None:
+        """After the last step, which no loss follows."""
+        for tensor in tensors:
+            self._finite(
+                tensor.detach().sum(), "training made a weight NaN or infinite: try a lower learning rate"
+            )
 
     def settle(self) -> None:
         pending, self._pending = self._pending, {}

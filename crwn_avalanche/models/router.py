@@ -2,15 +2,16 @@
 
 import math
 from collections.abc import Iterable, Mapping, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from crwn_avalanche.devices import without_autocast
 from crwn_avalanche.errors import CRWNError, check_choice, check_int, check_number
 from crwn_avalanche.models.base import ContinualModel
-from crwn_avalanche.models.density import fit_density, is_foreign, log_likelihood
+from crwn_avalanche.models.density import DensityFit, fit_density, is_foreign, log_likelihood
 from crwn_avalanche.models.encoders.base import exporting
 from crwn_avalanche.models.tasks import TaskModule, TaskState, task_key
 
@@ -54,6 +55,9 @@ class Router(TaskModule):
         check_number("temperature", temperature)
         check_number("rejected", rejected, zero=True, below=1)
         self.components, self.size, self.temperature, self.rejected = components, size, temperature, rejected
+        self._behind: dict[
+            int, DensityFit
+        ] = {}  # tasks with examples that their density does not reflect yet
         self.arguments = {
             "components": components,
             "size": size,
@@ -70,6 +74,38 @@ class Router(TaskModule):
         key = task_key(label)
         reduced = ((self._reduce(model, x.to(model.device)), y) for x, y, *_ in batches)
         self.tasks[key] = fit_density(reduced, self.components, self.rejected).to(model.device)
+        self._behind.pop(label, None)
+
+    @torch.no_grad()
+    def _extend_task(
+        self, model: ContinualModel, label: int, batches: Iterable[Sequence[Tensor]], fit: DensityFit
+    ) -> None:
+        """For online streams. A fit costs more than many steps, so it waits until somebody needs it."""
+        for x, y, *_ in batches:
+            fit.take(self._reduce(model, x.to(model.device)), y)
+        if self.has_task(label):
+            self._behind[label] = fit
+        else:
+            self.tasks[task_key(label)] = fit.density(self.components, self.rejected).to(model.device)
+            self._behind.pop(label, None)
+
+    @torch.inference_mode(False)
+    def _catch_up(self) -> None:
+        while self._behind:
+            label, fit = self._behind.popitem()
+            if self.has_task(label):
+                device = super().task(label).means.device
+                with without_autocast(torch.device("cpu")):
+                    self.tasks[task_key(label)] = fit.density(self.components, self.rejected).to(device)
+
+    def task(self, label: int) -> Any:
+        if self._behind:
+            self._catch_up()
+        return super().task(label)
+
+    def state_dict(self, *args: Any, **kwargs: Any) -> Any:
+        self._catch_up()
+        return super().state_dict(*args, **kwargs)
 
     def forward(self, model: ContinualModel, x: Tensor) -> Tensor:
         """Logits ``(batch, classes)``: the log of the tasks' mixed probabilities. Each input stands alone."""
@@ -103,7 +139,7 @@ class Router(TaskModule):
         evidence = scores.sum(0).expand_as(scores) if same_task else scores
         confidence, best = (evidence / self.temperature).softmax(1).max(1)
         unknown = torch.empty_like(best, dtype=torch.bool)
-        with torch.autocast(x.device.type, enabled=False):
+        with without_autocast(x.device):
             for place in best.unique().tolist():
                 unknown[best == place] = is_foreign(self.task(self._labels[place]), reduced[best == place])
         if same_task:
@@ -118,7 +154,7 @@ class Router(TaskModule):
     def _scores(self, reduced: Tensor) -> Tensor:
         """Log-likelihoods ``(batch, tasks)``."""
         # A likelihood is a small difference of large sums, which 16 bits would lose.
-        with torch.autocast(reduced.device.type, enabled=False):
+        with without_autocast(reduced.device):
             return torch.stack([log_likelihood(self.task(label), reduced) for label in self._labels], 1)
 
     def _reduce(self, model: ContinualModel, x: Tensor, features: Tensor | None = None) -> Tensor:
@@ -136,6 +172,7 @@ class Router(TaskModule):
         return F.pad(flat, (0, -count % self.size)).reshape(-1, groups, self.size).sum(1)
 
     def _prepare_task(self, label: int, stored: Mapping[str, Tensor]) -> None:
+        self._behind.pop(label, None)
         self.tasks[task_key(label)] = TaskState(**{name: tensor.clone() for name, tensor in stored.items()})
 
 

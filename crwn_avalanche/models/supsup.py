@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from typing_extensions import Unpack
 
+from crwn_avalanche.devices import moved
 from crwn_avalanche.errors import CRWNError, check_int
 from crwn_avalanche.models.backbone import BackboneOptions
 from crwn_avalanche.models.base import ContinualModel
@@ -117,7 +118,9 @@ class SupSupNet(ContinualModel):
         if not _is_packed(task):
             return (task[f"scores{layer}"] >= 0).to(self.placeholder.dtype)
         shape = self.shapes[layer]
-        rows = _BITS.to(self.placeholder, non_blocking=True).index_select(0, task[f"bits{layer}"].long())
+        rows = moved(_BITS.to(self.placeholder.dtype), self.device).index_select(
+            0, task[f"bits{layer}"].long()
+        )
         return rows.flatten()[: math.prod(shape)].view(shape)
 
     def _masked(self, task: Any, layer: int) -> Tensor:

@@ -82,6 +82,12 @@ def is_fixed(dataset: Any) -> bool:
     return _sliceable(dataset) is not None
 
 
+def rows_in_source(dataset: Any) -> Tensor | None:
+    """Where the examples lie in the one ``TaskData`` that they are a plain subset of, if they are."""
+    selection = _sliceable(dataset)
+    return selection.rows if selection and len(selection.sources) == 1 else None
+
+
 def _sliceable(dataset: Any) -> Selection | None:
     if set(extra_columns(dataset)) - {"targets_task_labels"} or dataset.collate_fn is not default_collate:
         return None
@@ -184,7 +190,10 @@ def _task_labels(datasets: Sequence[Any]) -> Tensor | int:
         getattr(getattr(d, "targets_task_labels", None), "data", ConstantSequence(0, len(d)))
         for d in datasets
     )
-    labels = torch.cat([_as_tensor(values) for values in given])
+    columns = list(given)
+    if len(columns) == 1 and isinstance(columns[0], ConstantSequence):
+        return int(columns[0][0])
+    labels = torch.cat([_as_tensor(values) for values in columns])
     return int(labels[0]) if (labels == labels[0]).all() else labels
 
 

@@ -122,7 +122,44 @@ class MIRPlugin(plugins.MIRPlugin):
         self.storage_policy.post_adapt(strategy, strategy.experience)
 
 
-_MENDED = {cls.__base__: cls for cls in (SynapticIntelligencePlugin, LwFPlugin, AGEMPlugin, MIRPlugin)}
+class LRSchedulerPlugin(plugins.LRSchedulerPlugin):
+    """Avalanche starts the schedule again after each piece of an online stream, and calls each an epoch."""
+
+    _owes_reset = False
+
+    def before_training_exp(self, strategy: SupervisedTemplate, *args: Any, **kwargs: Any) -> None:
+        super().before_training_exp(strategy, *args, **kwargs)
+        online = _online(strategy)
+        if self._owes_reset and (online is None or online.pieces == 1):  # the last piece never came
+            self._owes_reset = False
+            super().after_training_exp(strategy, **kwargs)
+
+    def after_training_epoch(self, strategy: SupervisedTemplate, **kwargs: Any) -> None:
+        if (online := _online(strategy)) is None or online.ends_epoch:
+            super().after_training_epoch(strategy, **kwargs)
+
+    def after_training_exp(self, strategy: SupervisedTemplate, **kwargs: Any) -> None:
+        if (online := _online(strategy)) is not None:
+            self._owes_reset = not online.ends
+        if not self._owes_reset:
+            super().after_training_exp(strategy, **kwargs)
+
+    def _check_first_epoch_or_experience(self, strategy: SupervisedTemplate) -> bool:
+        if (online := _online(strategy)) is None:
+            return super()._check_first_epoch_or_experience(strategy)
+        later_experience = strategy.clock.train_exp_counter >= online.pieces
+        later_epoch = online.passed >= online.length + online.piece.size * (self.step_granularity == "epoch")
+        return not (self.first_exp_only and later_experience) and not (self.first_epoch_only and later_epoch)
+
+
+def _online(strategy: SupervisedTemplate) -> Any:
+    return getattr(strategy, "_online", None)
+
+
+_MENDED = {
+    cls.__base__: cls
+    for cls in (SynapticIntelligencePlugin, LwFPlugin, AGEMPlugin, MIRPlugin, LRSchedulerPlugin)
+}
 
 
 class _SortedSet(set):

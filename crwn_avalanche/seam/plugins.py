@@ -11,6 +11,7 @@ from avalanche.training.plugins.clock import Clock
 from avalanche.training.templates import SupervisedTemplate
 from avalanche.training.templates.base_sgd import PeriodicEval
 
+from crwn_avalanche.seam.streams import whole_of
 from crwn_avalanche.seam.template import listens
 
 # Of Avalanche's strategies and plugins, those that a test resumes to the result of an unbroken run.
@@ -87,9 +88,11 @@ def forget_watched(strategy: SupervisedTemplate) -> None:
 
 def watch_current_task(strategy: SupervisedTemplate, labels: list[int]) -> None:
     """EarlyStopping reads the last key that starts as it expects: make that the task in training."""
+    if not _watched(strategy):
+        return
     results = strategy.evaluator.last_metric_results
     endings = [f"/Task{label:03}" for label in labels]
-    for ending in [*endings, f"/Exp{strategy.experience.current_experience:03}"]:
+    for ending in [*endings, f"/Exp{whole_of(strategy.experience).current_experience:03}"]:
         for key in _watched(strategy):
             if ending in key:
                 results[key] = results.pop(key)
@@ -98,6 +101,35 @@ def watch_current_task(strategy: SupervisedTemplate, labels: list[int]) -> None:
 def _watched(strategy: SupervisedTemplate) -> list[str]:
     starts = tuple(p.metric_key for p in strategy.plugins if isinstance(p, EarlyStoppingPlugin))
     return [key for key in strategy.evaluator.last_metric_results if key.startswith(starts)] if starts else []
+
+
+def in_training(strategy: SupervisedTemplate) -> bool:
+    """Whether a call of ``train`` is under way. ``is_training`` is false during periodic evaluation."""
+    return strategy._eval_streams is not None
+
+
+def evaluation_follows(strategy: SupervisedTemplate) -> bool:
+    """Whether periodic evaluation will run once more when the experience has ended."""
+    return any(plugin.do_final for plugin in strategy.plugins if isinstance(plugin, PeriodicEval))
+
+
+def evaluate_at_end(strategy: SupervisedTemplate, changed: bool) -> None:
+    """Make periodic evaluation end on the final model, which may have ``changed`` since the last epoch.
+
+    Avalanche decides that before the first epoch, when it knows of no early stop and no budget in steps.
+    """
+    every = strategy.eval_every
+    if every > 0 and (changed or (strategy.clock.train_exp_epochs - 1) % every):
+        for plugin in strategy.plugins:
+            if isinstance(plugin, PeriodicEval):
+                plugin.do_final = True
+
+
+def name_learned(evaluator: EvaluationPlugin, position: int) -> None:
+    """Avalanche's forgetting and transfer would take the number of a piece for that of its experience."""
+    for metric in evaluator.metrics:
+        if hasattr(metric, "train_exp_id"):
+            metric.train_exp_id = position
 
 
 @contextlib.contextmanager

@@ -11,6 +11,8 @@ from avalanche.training.plugins import EvaluationPlugin
 from avalanche.training.templates import SupervisedTemplate
 from avalanche.training.templates.base import _group_experiences_by_stream
 
+from crwn_avalanche.seam.streams import is_piece
+
 _EMPTY_HOOKS = ("BasePlugin.", "BaseSGDPlugin.", "SupervisedPlugin.", "PluginMetric.")
 
 
@@ -32,24 +34,36 @@ def _hook(event: str) -> Callable[..., None]:
 
 
 class StepHooks(SupervisedTemplate):
-    """Who listens is looked up again at every epoch."""
+    """Who listens is looked up again at every epoch; between online pieces, only if others have joined."""
 
     def __init__(self, **kwargs: Any) -> None:
         super().__init__(**kwargs)
         self._listeners: dict[str, list[Any]] = {}
+        self._audience: list[int] = []
+
+    def _look_again(self) -> None:
+        audience = [*map(id, (*self.plugins, *self.evaluator.metrics, *self.evaluator.loggers))]
+        if audience != self._audience or not is_piece(self.experience):
+            self._listeners, self._audience = {}, audience
 
     def _watch(self, streams: Sequence[Any]) -> None:
         """Name what periodic evaluation looks at, as Avalanche's own ``train`` would."""
         self._eval_streams = _group_experiences_by_stream(streams)
 
+    def _before_train_dataset_adaptation(self, **kwargs: Any) -> None:
+        self._look_again()
+        _hook("before_train_dataset_adaptation")(self, **kwargs)
+
     def _before_training_epoch(self, **kwargs: Any) -> None:
-        self._listeners = {}
-        super()._before_training_epoch(**kwargs)
+        self._look_again()
+        _hook("before_training_epoch")(self, **kwargs)
 
     def eval_epoch(self, **kwargs: Any) -> None:
-        self._listeners = {}
+        self._look_again()
         super().eval_epoch(**kwargs)
 
+    _after_train_dataset_adaptation = _hook("after_train_dataset_adaptation")
+    _after_training_epoch = _hook("after_training_epoch")
     _before_training_iteration = _hook("before_training_iteration")
     _before_forward = _hook("before_forward")
     _after_forward = _hook("after_forward")

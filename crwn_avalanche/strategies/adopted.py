@@ -24,10 +24,10 @@ def adopt(foreign: type, **ours: Any) -> type:
             plugins = [*(kwargs.get("plugins") or []), *ours.get("plugins", [])]
             super().__init__(**{**kwargs, **ours, "plugins": plugins})
 
-        def _enter(self, experience: Any) -> None:
+        def _enter(self, experience: Any, piece: Any = None) -> None:
             if not self._visits and (reason := why_not_resumable(self, experience)):
                 warnings.warn(f"A run of {foreign.__name__} cannot be resumed: {reason}.", stacklevel=2)
-            super()._enter(experience)
+            super()._enter(experience, piece)
 
         def _learn(self, experience: Any, **kwargs: Any) -> None:
             try:

@@ -1,7 +1,6 @@
 """The strategy that every method shares."""
 
 import contextlib
-import copy
 import warnings
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
@@ -12,7 +11,13 @@ from avalanche.training.plugins.evaluation import default_evaluator
 from lightning.fabric import Fabric
 
 from crwn_avalanche.benchmarks.cataloguing import describe_data
-from crwn_avalanche.benchmarks.loading import check_not_empty, fit_router, labels_to_learn, task_labels_in
+from crwn_avalanche.benchmarks.loading import (
+    check_not_empty,
+    extend_router,
+    fit_router,
+    labels_to_learn,
+    task_labels_in,
+)
 from crwn_avalanche.benchmarks.scenario import SCENARIOS, settle_scenario
 from crwn_avalanche.data.batches import order_seed
 from crwn_avalanche.errors import CRWNError, check_choice, check_int
@@ -20,18 +25,27 @@ from crwn_avalanche.models.base import ContinualModel
 from crwn_avalanche.models.features import cached_origin
 from crwn_avalanche.models.guard import Guard
 from crwn_avalanche.models.router import Router, as_router
-from crwn_avalanche.models.training import finish_training
+from crwn_avalanche.models.snapshot import Snapshot, changing_tensors
 from crwn_avalanche.recipes import Recipe
 from crwn_avalanche.seam.datasets import batches_of
 from crwn_avalanche.seam.mended_plugins import mend
-from crwn_avalanche.seam.plugins import forget_watched, is_observer, watch_current_task, without_loggers
+from crwn_avalanche.seam.plugins import (
+    evaluate_at_end,
+    forget_watched,
+    is_observer,
+    name_learned,
+    watch_current_task,
+    without_loggers,
+)
 from crwn_avalanche.seam.processes import avalanche_unaware, drop_loggers
 from crwn_avalanche.seam.saved_datasets import draws_at_random
+from crwn_avalanche.seam.streams import Piece, cut_from, is_piece, piece_of, whole_of
 from crwn_avalanche.seeding import derive_seed, seeded, using_threads
 from crwn_avalanche.storage.checkpoint import Checkpoint
 from crwn_avalanche.strategies import hardware
 from crwn_avalanche.strategies.loop import ExperienceLoop
 from crwn_avalanche.strategies.memory import memory_bytes
+from crwn_avalanche.strategies.online import OnlineTask
 from crwn_avalanche.strategies.state import resume_strategy, save_strategy
 from crwn_avalanche.strategies.task_parallel import TaskParallel, choose_mode
 
@@ -106,6 +120,7 @@ class ContinualStrategy(ExperienceLoop):
                 raise CRWNError("device names one device: for several, give accelerator and devices instead")
             accelerator, devices = torch.device(device).type, [torch.device(device).index or 0]
         self.fabric = fabric or hardware.start_fabric(accelerator, devices, num_nodes, precision)
+        hardware.patient_group(self.fabric)
         plugins = [p for p in plugins or [] if self.fabric.is_global_zero or not is_observer(p)]
         with avalanche_unaware(), without_loggers():
             super().__init__(
@@ -128,6 +143,9 @@ class ContinualStrategy(ExperienceLoop):
         self._meet_plugins()
         self._task_parallel = TaskParallel(self)
         self._visits: dict[str, int] = {}
+        self._unfinished: dict[str, OnlineTask] = {}  # experiences of which pieces are still to come
+        self._changing: list[torch.Tensor] | None = None
+        self._renumbered: Any = None  # the experience of the piece in training, if ``aligned`` changed it
         self._labels, self._order_seed = [], 0
         self._assigned = self._is_ahead = self._warned_of_sharing = False
         self._checkpoint: Checkpoint | None = None
@@ -180,11 +198,11 @@ class ContinualStrategy(ExperienceLoop):
         return memory_bytes(self)
 
     def save(self, folder: str | Path, *, overwrite: bool = False) -> None:
-        """Write a checkpoint between two tasks. Saving again to the same folder adds only what changed."""
+        """Write a checkpoint between two experiences or pieces. Saving there again adds only what changed."""
         self._save(folder, overwrite)
 
     def resume(self, folder: str | Path) -> int:
-        """Restore what a strategy built like this one saved. Returns how many experiences it had learned."""
+        """Restore what a strategy built like this one saved. Returns how many experiences or pieces it had."""
         self._resume(folder)
         return self.clock.train_exp_counter
 
@@ -209,49 +227,102 @@ class ContinualStrategy(ExperienceLoop):
         self._meet_plugins()
         checkpoint = Checkpoint(folder)
         extra = resume_strategy(self, checkpoint)
-        self._checkpoint, self._task_parallel = checkpoint, TaskParallel(self)
+        self._checkpoint, self._task_parallel, self._online = checkpoint, TaskParallel(self), None
         hardware.gather(self.fabric, None)  # nobody writes until everybody has read
         return extra
 
     def _learn(self, experience: Any, **kwargs: Any) -> None:
-        """One experience, from start to end. If that fails, no half-learned task is left behind."""
-        visits, known = dict(self._visits), set(self.model.task_labels)
-        metadata = {key: copy.copy(value) for key, value in self.model.metadata.items()}
-        self._enter(experience)
-        experience = self.experience
+        """One experience or piece, from start to end. If that fails, the model is left as it was."""
+        piece, snapshot = piece_of(experience), Snapshot(self.model)
+        visits, unfinished = dict(self._visits), dict(self._unfinished)
+        if piece is not None and piece.key in unfinished:
+            unfinished[piece.key] = unfinished[piece.key].copy()
         try:
-            if self.model.router is not None:  # first, so that evaluation during training reaches the task
+            self._enter(experience, piece)
+            experience, online = self.experience, self._online
+            if self._changing is None or not self._goes_on:
+                self._changing = changing_tensors(self.model, self._labels)
+            snapshot.keep(self._changing)
+            if not self._goes_on:
+                self._changing = None  # the task is about to get tensors that the list lacks
+            if self.model.router is not None and online is None:
                 with self.model.storing(), seeded(self._order_seed, self.device):
-                    fit_router(self.model, experience, self._labels)
+                    fit_router(self.model, experience, self._labels)  # first, for evaluation during training
             with self._storing(experience), seeded(self._order_seed, self.device):
                 self._before_training_exp(**kwargs)
+                if piece is not None and piece.positions:
+                    name_learned(self.evaluator, piece.positions[-1])
                 self._train_exp(experience, **kwargs)
+                if online is not None:
+                    self._leave_piece(online)
                 self._after_training_exp(**kwargs)
         except BaseException:
             self._restore_rates()
-            self._visits, self._guard = visits, Guard()
-            for label in set(self.model.task_labels) - known:
-                self.model.remove_task(label)
-            finish_training(self.model, [label for label in self._labels if label in known])
-            self.model.metadata = metadata
+            self._visits, self._unfinished, self._online, self._guard = visits, unfinished, None, Guard()
+            snapshot.restore()
             raise
 
-    def _enter(self, experience: Any) -> None:
+    def _enter(self, experience: Any, piece: Piece | None = None) -> None:
         check_not_empty(experience)
+        if piece is not None:
+            self._enter_piece(experience, piece)
+            return
+        self._online, self._goes_on = None, False
+        self.experience = self._meet(experience)
+        self._order_seed = self._count_visit()
+
+    def _enter_piece(self, experience: Any, piece: Piece) -> None:
+        online, labels = None if piece.first else self._unfinished.get(piece.key), self._labels
+        follows = online is not None and online is self._online
+        if not follows or piece.whole is None:
+            whole = experience if piece.whole is None else piece.whole
+            described = self._meet(whole)
+            self._renumbered = None if described is whole else described
+        self._goes_on = follows and labels == self._labels
+        if not self._goes_on:
+            self.model.zero_grad()  # an unfinished experience has left its last gradients
+        self._online = self._unfinished[piece.key] = online or OnlineTask(self._count_visit())
+        self._order_seed = self._online.enter(piece, self._labels)
+        self.experience = experience if self._renumbered is None else cut_from(self._renumbered, experience)
+
+    def _leave_piece(self, online: OnlineTask) -> None:
+        online.steps = self._step
+        if self.model.router is not None:
+            assigned = self._labels[0] if self._assigned else None
+            extend_router(self.model, self.experience, assigned, online.densities)
+            evaluate_at_end(self, changed=True)
+        if online.ends:
+            del self._unfinished[online.piece.key]
+
+    def _after_training_exp(self, **kwargs: Any) -> None:
+        """Observers hear of an experience once, after its last piece."""
+        online, experience = self._online, self.experience
+        for plugin in self.plugins:
+            of_whole = online is not None and is_observer(plugin)
+            if hasattr(plugin, "after_training_exp") and not (of_whole and online and not online.ends):
+                self.experience = whole_of(experience) if of_whole else experience
+                plugin.after_training_exp(self, **kwargs)
+        self.experience = experience
+
+    def _meet(self, experience: Any) -> Any:
+        """Decide which tasks an experience trains, and return it ``aligned``."""
         self._labels = self._labels_of(experience)
         self._assigned = self._labels != task_labels_in(experience)
+        return describe_data(self.model, experience, label=self._labels[0])
+
+    def _count_visit(self) -> int:
+        """Returns the seed of this visit to the tasks in training."""
         visit = self._visits.get(str(self._labels), 0)
         self._visits[str(self._labels)] = visit + 1
-        self._order_seed = order_seed(self.seed, self._labels, visit)
-        self.experience = describe_data(self.model, experience, label=self._labels[0])
         if visit and self.model.needs_task_labels and not self._warned_of_sharing:
             self._warned_of_sharing = True
             warnings.warn(
                 f"A second experience has the task label {self._labels[0]}, so it shares a context with the "
                 "first and may overwrite it. If they are different tasks, give the benchmark task labels "
                 "(return_task_id=True, or Avalanche's task_incremental_benchmark), or pass router=True.",
-                stacklevel=4,
+                stacklevel=5,
             )
+        return order_seed(self.seed, self._labels, visit)
 
     def _labels_of(self, experience: Any) -> list[int]:
         self._settle(experience)
@@ -275,8 +346,9 @@ class ContinualStrategy(ExperienceLoop):
 
     def _before_eval_exp(self, **kwargs: Any) -> None:
         check_not_empty(self.experience)
-        self._settle(self.experience)
-        self.experience = describe_data(self.model, self.experience, learning=False)
+        self._settle(whole := whole_of(self.experience))
+        if (described := describe_data(self.model, whole, learning=False)) is not whole:
+            self.experience = cut_from(described, self.experience) if is_piece(self.experience) else described
         super()._before_eval_exp(**kwargs)
 
     def _before_training_epoch(self, **kwargs: Any) -> None:

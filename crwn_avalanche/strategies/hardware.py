@@ -1,8 +1,11 @@
 """Devices and processes, through Lightning Fabric."""
 
 import contextlib
+import datetime
 import logging
+import re
 import sys
+import weakref
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
@@ -16,6 +19,12 @@ from crwn_avalanche.errors import CRWNError, check_int
 T = TypeVar("T")
 
 _PRECISIONS = {"32": "32-true", "32-true": "32-true", "bf16": "bf16-mixed", "bf16-mixed": "bf16-mixed"}
+# gloo and NCCL raise a plain RuntimeError for everything, so only the words tell a lost peer from other faults.
+_PEER_GONE = re.compile(
+    r"(closed|reset) by (remote )?(peer|host)|broken pipe|socket (unexpectedly )?closed|remote process exited",
+    re.IGNORECASE,
+)
+_GROUPS: weakref.WeakValueDictionary[str, Any] = weakref.WeakValueDictionary()  # torch owns them
 
 
 class RankLost(CRWNError):
@@ -70,9 +79,24 @@ def _collective() -> Iterator[None]:
     try:
         yield
     except RuntimeError as error:
-        raise RankLost(
-            f"another process of this run has stopped ({str(error).splitlines()[0][:120]})"
-        ) from None
+        if not (cause := _PEER_GONE.search(str(error))):
+            raise
+        raise RankLost(f"another process of this run has stopped ({cause[0].lower()})") from None
+
+
+def patient_group(fabric: Fabric) -> Any:
+    """The group in which ranks wait for one that has a longer task, or is saving or drawing.
+
+    Fabric's would give up after 30 minutes. A process that dies closes its connections, which ends the wait
+    all the same. All ranks must make their first call together.
+    """
+    if fabric.world_size == 1:
+        return None
+    if (group := _GROUPS.get("patient")) is None:
+        with _collective():
+            group = torch.distributed.new_group(backend="gloo", timeout=datetime.timedelta(days=21))
+        _GROUPS["patient"] = group
+    return group
 
 
 def gather(fabric: Fabric, value: T) -> list[T]:
@@ -80,13 +104,16 @@ def gather(fabric: Fabric, value: T) -> list[T]:
     values: list[Any] = [value] * fabric.world_size
     if fabric.world_size > 1:
         with _collective():
-            torch.distributed.all_gather_object(values, value)
+            torch.distributed.all_gather_object(values, value, group=patient_group(fabric))
     return values
 
 
 def total(fabric: Fabric, tensor: Tensor) -> Tensor:
-    with _collective():
-        return fabric.strategy.all_reduce(tensor, reduce_op="sum")
+    """The sum over all ranks, in place. Fabric's ``all_reduce`` would put a barrier before every call."""
+    if fabric.world_size > 1:
+        with _collective():
+            torch.distributed.all_reduce(tensor)
+    return tensor
 
 
 def on_rank_zero(fabric: Fabric, action: Callable[[], T]) -> T:

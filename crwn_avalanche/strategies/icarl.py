@@ -14,6 +14,7 @@ from crwn_avalanche.models.mtl import MTLNet
 from crwn_avalanche.models.training import evaluating
 from crwn_avalanche.registry import register
 from crwn_avalanche.seam.datasets import batches_of
+from crwn_avalanche.seam.plugins import evaluate_at_end
 from crwn_avalanche.strategies.base import ContinualStrategy
 
 
@@ -72,6 +73,7 @@ class ICaRL(ContinualStrategy):
         for label, kept in self.exemplars.items():
             self.exemplars[label] = kept = kept.subset(range(min(room, len(kept))))
             self.model.means[label] = F.normalize(self._embed(kept).mean(0), dim=0)
+        evaluate_at_end(self, changed=True)
         super()._after_training_exp(**kwargs)
 
     def _embed(self, dataset: Any) -> Tensor:

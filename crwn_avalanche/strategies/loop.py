@@ -9,6 +9,7 @@ from lightning.fabric import Fabric
 from torch import Tensor
 
 from crwn_avalanche.data.batches import Batch, task_labels_of
+from crwn_avalanche.devices import moved
 from crwn_avalanche.errors import CRWNError
 from crwn_avalanche.models.base import ContinualModel
 from crwn_avalanche.models.features import FeatureCache, cached_origin
@@ -16,9 +17,10 @@ from crwn_avalanche.models.guard import Guard
 from crwn_avalanche.models.training import finish_training, start_training
 from crwn_avalanche.recipes import Recipe, skip_gpu_probe
 from crwn_avalanche.seam.datasets import batches_of, sped_up, with_task_labels
-from crwn_avalanche.seam.plugins import touches_eval_batches
+from crwn_avalanche.seam.plugins import evaluate_at_end, touches_eval_batches
 from crwn_avalanche.seam.template import StepHooks
 from crwn_avalanche.strategies.data_parallel import average_gradients, shared_logits, with_logits
+from crwn_avalanche.strategies.online import OnlineTask
 
 _LOADER_ARGUMENTS = ("num_workers", "pin_memory", "persistent_workers")
 
@@ -43,6 +45,9 @@ class ExperienceLoop(StepHooks):
         self._features, self._guard = FeatureCache(), Guard()
         self._trainable: list[Any] = []
         self._step = self._total_steps = 0
+        self._piece_steps = 0  # of the experience in hand, which is all of them unless it is a piece
+        self._online: OnlineTask | None = None  # if the experience in training is a piece
+        self._goes_on = False  # whether the optimiser is as the piece before has left it
         self._first_task = False
         self._peak_rates: list[float] = []
         self._given_logits: Tensor | None = None
@@ -83,7 +88,7 @@ class ExperienceLoop(StepHooks):
     def _on_device(self, batch: Any) -> Any:
         if isinstance(batch, Batch) and batch[1].device == self.device:
             return batch
-        return [part.to(self.device, non_blocking=True) for part in with_task_labels(batch)]
+        return [moved(part, self.device) for part in with_task_labels(batch)]
 
     # Model and optimiser
 
@@ -92,9 +97,15 @@ class ExperienceLoop(StepHooks):
         return self.model if model is None else model
 
     def check_model_and_optimizer(self, **kwargs: Any) -> None:
+        if self._goes_on:
+            return
         self._trainable = start_training(self.model, self._labels)
         self._first_task = self.model.task_labels == self._labels and not self._is_ahead
         self.make_optimizer()
+        if self._online is not None:
+            names = {parameter: name for name, parameter in self.model.named_parameters()}
+            for parameter in self._trainable:
+                self.optimizer.state[parameter] = self._online.moments.setdefault(names[parameter], {})
 
     def make_optimizer(self, **kwargs: Any) -> None:
         """A fresh start on only this task's parameters, in the same object, which a scheduler may hold."""
@@ -113,34 +124,45 @@ class ExperienceLoop(StepHooks):
     def _plan_steps(self) -> None:
         if not len(self.dataloader):
             raise CRWNError("the experience has fewer examples than one batch, and drop_last drops them all")
-        if self.train_steps:
-            self._total_steps = self.train_steps * self._budget_tasks()
-            self._epochs = math.ceil(self._total_steps / len(self.dataloader))
+        budget, batches = self.train_steps and self.train_steps * self._budget_tasks(), len(self.dataloader)
+        if self._online is None:
+            steps = self._total_steps = budget or self._epochs * batches
         else:
-            self._total_steps = self._epochs * len(self.dataloader)
+            steps, self._total_steps = self._online.plan(budget, self._epochs, batches)
+        self._piece_steps = steps
+        if budget:
+            self._epochs = math.ceil(steps / batches)
 
     def _budget_tasks(self) -> int:
         """How many tasks' steps the experience gets. Joint training brings several experiences as one."""
-        return max(len(self._labels), len(getattr(self.experience, "positions", ())))
+        joined = self._online.piece.tasks if self._online else len(getattr(self.experience, "positions", ()))
+        return max(len(self._labels), joined)
 
     def _train_exp(self, experience: Any, eval_streams: Any = None, **kwargs: Any) -> None:
         """The budget is kept here, so that it also binds a strategy with a ``training_epoch`` of its own."""
         self.dataloader = sped_up(self.dataloader, self.device)
         self._plan_steps()  # again, since a plugin may have replaced the loader
-        self._step, self._stop_training = 0, False
+        self._step, self._stop_training = 0 if self._online is None else self._online.steps, False
+        last_step = self._step + self._piece_steps
         for _ in range(self.train_epochs):
             self._before_training_epoch(**kwargs)
             if self._stop_training:
                 break
-            loader, left = self.dataloader, self._total_steps - self._step
+            loader, left = self.dataloader, last_step - self._step
             if self.train_steps and left < len(loader):
                 self.dataloader = _Sized(itertools.islice(loader, left), left)
             self.training_epoch(**kwargs)
             self.dataloader = loader
             self._guard.settle()
+            if self._online is not None:
+                self._online.passed += self._online.piece.size
             self._after_training_epoch(**kwargs)
+        self._guard.weights(self._trainable)
+        self._guard.settle()
+        evaluate_at_end(self, changed=self._stop_training)
         self._stop_training = False
-        finish_training(self.model, self._labels)
+        if self._online is None or self._online.ends:
+            finish_training(self.model, self._labels if self._online is None else self._online.labels)
 
     def eval_epoch(self, **kwargs: Any) -> None:
         # A plugin that changes batches needs its change to come before the logits.

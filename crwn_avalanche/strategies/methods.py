@@ -15,6 +15,7 @@ from crwn_avalanche.models.mtl import MLP, MTLNet
 from crwn_avalanche.models.psp import PSPNet
 from crwn_avalanche.models.supsup import SupSupNet
 from crwn_avalanche.registry import register
+from crwn_avalanche.seam.streams import is_piece
 from crwn_avalanche.strategies.base import ContinualStrategy
 
 
@@ -92,9 +93,10 @@ class MTL(ContinualStrategy):
     ) -> dict[str, Any]:
         if not self.joint:
             return super().train(experiences, eval_streams, **kwargs)
-        if isinstance(experiences, Iterable):
-            parts = list(experiences)
-        else:
+        parts = list(experiences) if isinstance(experiences, Iterable) else [experiences]
+        if any(map(is_piece, parts)):
+            raise CRWNError("joint training mixes all the data at once, so it cannot take an online stream")
+        if not isinstance(experiences, Iterable):
             parts = [
                 e for e in experiences.origin_stream if e.current_experience <= experiences.current_experience
             ]

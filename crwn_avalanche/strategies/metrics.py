@@ -1,13 +1,29 @@
 """The accuracy matrix and what follows from it, as an Avalanche metric."""
 
+import dataclasses
 import math
 import statistics
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from avalanche.evaluation import PluginMetric
 from avalanche.evaluation.metric_results import MetricValue
 from avalanche.training.templates import SupervisedTemplate
+
+from crwn_avalanche.seam.plugins import evaluation_follows, in_training
+from crwn_avalanche.seam.streams import Piece, piece_of, whole_of
+from crwn_avalanche.strategies.shared_tests import SharedTests, Tally, tally
+
+
+@dataclasses.dataclass
+class _Sums:
+    """Over the batches of one test experience. ``parts`` is what ``SharedTests.parts`` says of its stream."""
+
+    parts: int | None = None
+    correct: Any = 0
+    loss: Any = 0
+    count: int = 0
+    tally: Tally = dataclasses.field(default_factory=Tally)
 
 
 class TaskMetrics(PluginMetric[dict[str, Any]]):
@@ -15,7 +31,8 @@ class TaskMetrics(PluginMetric[dict[str, Any]]):
 
     It emits ``accuracy/mean``, ``accuracy/task_000``, ..., ``forgetting``, ``loss/train`` and ``loss/eval``,
     with the number of tasks learned as the step. What was not measured is not emitted, and is None in
-    ``result``. Evaluation in the middle of a task is ignored. Experiences may come in any order, and again.
+    ``result``. Of the evaluations during a task, only one after its last step counts. Experiences may come in
+    any order, again, and in pieces, and may share a test set.
 
     Args:
         stream: The name of the stream whose evaluations count.
@@ -30,16 +47,23 @@ class TaskMetrics(PluginMetric[dict[str, Any]]):
         self.order: list[int] = []  # the position in its stream of each experience that was learned
         self.accuracy: dict[int, dict[int, float]] = {}  # by tasks learned, then by task
         self.sizes: dict[int, int] = {}  # the examples that each task is tested on
+        self.unfinished: dict[str, list[Any]] = {}  # the pieces, examples, loss and its weight so far
+        self._shared = SharedTests()
         self._training = False
-        self._losses: dict[int, float] = {}
-        self._sums: list[Any] = [0, 0, 0]
+        self._losses: dict[int, float | None] = {}
+        self._sums = _Sums()
+        self._since_step: dict[int, _Sums] = {}  # evaluations during training, since the latest step
+        self._tallies: dict[int, Tally] = {}
 
     def state_dict(self) -> dict[str, Any]:
-        return {"order": self.order, "accuracy": self.accuracy, "sizes": self.sizes}
+        state: dict[str, Any] = {"order": self.order, "accuracy": self.accuracy, "sizes": self.sizes}
+        state |= {"unfinished": self.unfinished} if self.unfinished else {}
+        return state | ({"shared": vars(self._shared)} if self._shared.learned else {})
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.reset()
-        self.__dict__.update(state)
+        vars(self._shared).update(state.get("shared", {}))
+        vars(self).update({name: value for name, value in state.items() if name != "shared"})
 
     @property
     def learned(self) -> int:
@@ -62,6 +86,8 @@ class TaskMetrics(PluginMetric[dict[str, Any]]):
 
     def _pooled(self, step: int) -> float | None:
         """The accuracy over all test examples of the tasks that had been learned by then."""
+        if step in self._shared.pooled:
+            return self._shared.pooled[step]
         tasks, scores = set(self.order[:step]), self.accuracy.get(step, {})
         if not tasks <= scores.keys() & self.sizes.keys():
             return None
@@ -85,40 +111,100 @@ class TaskMetrics(PluginMetric[dict[str, Any]]):
         self._train_sums: list[Any] = [0, 0]
 
     def before_training_epoch(self, strategy: SupervisedTemplate) -> None:
-        self._new_epoch = True
+        self._new_epoch, self._since_step = True, {}
 
     def after_training_iteration(self, strategy: SupervisedTemplate) -> None:
         loss, count = (0, 0) if self._new_epoch else self._train_sums
-        size, self._new_epoch = len(strategy.mb_y), False
+        size, self._new_epoch, self._since_step = len(strategy.mb_y), False, {}
         self._train_sums = [loss + strategy.loss.detach() * size, count + size]
 
     def after_training_exp(self, strategy: SupervisedTemplate) -> list[MetricValue]:
-        self._training = False
-        # Joint training brings several at once.
-        positions = getattr(strategy.experience, "positions", [strategy.experience.current_experience])
+        experience, (loss, count) = strategy.experience, self._train_sums
+        self._training, self._train_sums, self._new_epoch, self._tallies = False, [0, 0], True, {}
+        if (piece := piece_of(experience)) is None:
+            # Joint training brings several at once.
+            self._begin(experience, getattr(experience, "positions", [experience.current_experience]))
+        else:
+            loss, count = self._after_piece(piece, float(loss), count)
+        values = self._values({"loss/train": float(loss) / count if count else None})
+        latest, self._since_step = self._since_step, {}
+        if not latest or evaluation_follows(strategy):
+            return values
+        values += [value for task, sums in latest.items() for value in self._record(task, sums)]
+        return values + self.after_eval(strategy)
+
+    def _begin(self, experience: Any, positions: list[int]) -> None:
         self.order += [task for task in positions if task not in self.order] or positions[-1:]
-        (loss, count), self._train_sums, self._new_epoch = self._train_sums, [0, 0], True
-        return self._values({"loss/train": float(loss) / count if count else None})
+        if experience is not None:
+            self._shared.learn(experience, self.stream)
+
+    def _after_piece(self, piece: Piece, loss: float, count: int) -> tuple[float, int]:
+        """An experience counts as learned from its first piece on. Its loss is returned after the last."""
+        if piece.first or piece.key not in self.unfinished:
+            self.unfinished[piece.key] = [0, 0, 0.0, 0]
+            self._begin(piece.whole, piece.positions)
+        self.order += [task for task in piece.positions if task not in self.order]
+        self.accuracy.pop(self.learned, None)  # what was measured between two pieces no longer holds
+        self._shared.pooled.pop(self.learned, None)
+        pieces, examples, loss_before, count_before = self.unfinished.pop(piece.key)
+        sums = loss_before + loss, count_before + count
+        if piece.left(pieces, examples) == piece.size:
+            return sums
+        self.unfinished[piece.key] = [pieces + 1, examples + piece.size, *sums]
+        return 0, 0
 
     def before_eval(self, strategy: SupervisedTemplate) -> None:
         self._losses = {}
+        self._training = self._training and in_training(strategy)  # training may have ended in an error
 
     def before_eval_exp(self, strategy: SupervisedTemplate) -> None:
-        self._sums = [0, 0, 0]
+        if (piece := piece_of(strategy.experience)) is None or piece.first:
+            self._sums = _Sums(self._shared.parts(whole_of(strategy.experience).origin_stream))
 
     def after_eval_iteration(self, strategy: SupervisedTemplate) -> None:
-        size = len(strategy.mb_y)
-        batch = (strategy.mb_output.argmax(1) == strategy.mb_y).sum(), strategy.loss * size, size
-        self._sums = [old + new for old, new in zip(self._sums, batch, strict=True)]
+        sums, size = self._sums, len(strategy.mb_y)
+        right = strategy.mb_output.argmax(1) == strategy.mb_y
+        sums.correct, sums.loss = sums.correct + right.sum(), sums.loss + strategy.loss * size
+        sums.count += size
+        if sums.parts:
+            sums.tally += tally(
+                strategy.mb_task_id if len(strategy.mbatch) > 2 else None, strategy.mb_y, right
+            )
 
     def after_eval_exp(self, strategy: SupervisedTemplate) -> list[MetricValue]:
-        (correct, loss, count), self._sums = self._sums, [0, 0, 0]
-        if self._training or strategy.experience.origin_stream.name != self.stream:
+        experience, whole = strategy.experience, whole_of(strategy.experience)
+        if whole is not experience and self._sums.count != len(whole.dataset):
+            return []  # more of its pieces are to come
+        sums, self._sums = self._sums, _Sums()
+        if self.stream not in (experience.origin_stream.name, whole.origin_stream.name):
             return []
-        task = strategy.experience.current_experience
-        accuracy = self.accuracy.setdefault(self.learned, {})[task] = int(correct) / count
-        self._losses[task], self.sizes[task] = float(loss) / count, count
-        return self._values({f"accuracy/task_{task:03}": accuracy})
+        if self._training:
+            self._since_step[whole.current_experience] = sums
+            return []
+        return self._record(whole.current_experience, sums)
+
+    def _record(self, position: int, sums: _Sums) -> list[MetricValue]:
+        scores = {position: (int(sums.correct), sums.count)}
+        losses: dict[int, float | None] = {position: float(sums.loss) / sums.count}
+        if sums.parts:
+            scores = self._shared_scores(position, sums)
+            losses = dict.fromkeys(scores, losses[position]) if sums.parts == 1 else dict.fromkeys(scores)
+        self._losses |= losses
+        accuracies = {task: correct / count for task, (correct, count) in scores.items()}
+        for task, accuracy in accuracies.items():
+            self.accuracy.setdefault(self.learned, {})[task], self.sizes[task] = accuracy, scores[task][1]
+        return self._values({f"accuracy/task_{task:03}": value for task, value in accuracies.items()})
+
+    def _shared_scores(self, position: int, sums: _Sums) -> dict[int, tuple[int, int]]:
+        """The right answers and the examples of each learned task, once all test data has been seen."""
+        self._tallies[position] = sums.tally
+        if len(self._tallies) != sums.parts:
+            return {}
+        counts, self._tallies = sum(self._tallies.values(), Tally()), {}
+        correct, count = self._shared.score(self._shared.learned, counts)
+        self._shared.pooled |= {self.learned: correct / count} if count else {}
+        scores = {task: self._shared.score([task], counts) for task in self._shared.learned}
+        return {task: score for task, score in scores.items() if score[1]}
 
     def after_eval(self, strategy: SupervisedTemplate) -> list[MetricValue]:
         losses, self._losses = self._losses, {}
@@ -140,7 +226,7 @@ class TaskMetrics(PluginMetric[dict[str, Any]]):
         first, second = self._at(start, task), self._at(end, task)
         return None if first is None or second is None else second - first
 
-    def _values(self, values: dict[str, float | None]) -> list[MetricValue]:
+    def _values(self, values: Mapping[str, float | None]) -> list[MetricValue]:
         return [
             MetricValue(self, tag, value, self.learned) for tag, value in values.items() if value is not None
         ]

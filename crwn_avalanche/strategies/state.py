@@ -1,7 +1,7 @@
 """Saving a strategy between tasks, and resuming it.
 
 Optimisers start afresh on every task and random numbers are seeded task by task, so neither has a state
-to keep beyond the learning rates.
+to keep beyond the learning rates. Only between the pieces of an online stream is there more.
 """
 
 import copy
@@ -25,6 +25,7 @@ from crwn_avalanche.seam.saved_datasets import dataset_to_tensors, draws_at_rand
 from crwn_avalanche.storage.checkpoint import Checkpoint
 from crwn_avalanche.storage.model import describe_model, restore_model, store_model
 from crwn_avalanche.storage.objects import Codec
+from crwn_avalanche.strategies.online import OnlineTask
 
 if TYPE_CHECKING:
     from crwn_avalanche.strategies.base import ContinualStrategy
@@ -60,12 +61,15 @@ def resume_strategy(strategy: "ContinualStrategy", checkpoint: Checkpoint) -> An
     if changed := differences(_comparable(then, now, strategy), _comparable(now, then, strategy)):
         raise CRWNError(f"{checkpoint.folder} was saved with other settings: {'; '.join(changed)}")
     restore_model(strategy.model, document["model"], checkpoint)
+    strategy._unfinished = {}
     codec, current = codec_for(strategy, checkpoint), state_of(strategy)
     state = {
         name: codec.decode(stored, current.get(name), name, strategy.device)
         for name, stored in document["state"].items()
     }
     strategy.__dict__.update(state["strategy"])
+    for key, plain in state.get("unfinished", {}).items():
+        strategy._unfinished[key] = OnlineTask.from_plain(plain)
     for group, rate in zip(strategy.optimizer.param_groups, state["rates"], strict=False):
         group["lr"] = rate
     _warn("was not restored", [*document["not_saved"], *codec.lost])
@@ -110,8 +114,10 @@ def _plugins(strategy: "ContinualStrategy") -> dict[str, Any]:
 def state_of(strategy: "ContinualStrategy") -> dict[str, Any]:
     left_out = {*strategy._built_in, *strategy.not_saved}
     added = {name: value for name, value in vars(strategy).items() if name not in left_out}
+    unfinished = {key: task.to_plain() for key, task in strategy._unfinished.items()}
     return {
         **_plugins(strategy),
+        **({"unfinished": unfinished} if unfinished else {}),
         "strategy": added,  # what a subclass keeps
         "visits": strategy._visits,
         "rates": [float(group["lr"]) for group in strategy.optimizer.param_groups],

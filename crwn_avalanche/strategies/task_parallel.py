@@ -24,6 +24,7 @@ from crwn_avalanche.errors import CRWNError, check_choice
 from crwn_avalanche.models.base import ContinualModel
 from crwn_avalanche.models.training import finish_training
 from crwn_avalanche.seam.plugins import is_observer, publish, spans_tasks
+from crwn_avalanche.seam.streams import is_piece
 from crwn_avalanche.strategies.hardware import gather
 from crwn_avalanche.strategies.metrics import TaskMetrics
 
@@ -75,7 +76,13 @@ class TaskParallel:
     def learn(self, experience: Any, kwargs: dict[str, Any]) -> None:
         strategy = self.strategy
         key, learned = self._key(experience, kwargs), None
-        if self._evaluates_other_tasks(experience):
+        if is_piece(experience):
+            warnings.warn(
+                "The pieces of an online stream follow one another, so every process learns them all. To share "
+                "their batches, set parallel='data'.",
+                stacklevel=2,
+            )
+        elif self._evaluates_other_tasks(experience):
             warnings.warn(
                 "eval_streams hold other tasks than the one in training, so tasks cannot be learned side by "
                 "side. For the speed-up, train one experience a call, with only its own in eval_streams.",
@@ -157,16 +164,19 @@ class TaskParallel:
         strategy.model.load_state_dict(learned.tensors, strict=False)
         finish_training(strategy.model, [])
         # Metrics such as forgetting must hear which task was learned, but have nothing new to say.
-        with self._using(evaluator.metrics, [], Clock(), [evaluator]):
+        # Only TaskMetrics has, since its copy on the other rank did not know of the tasks before this one.
+        with self._using(evaluator.metrics, [recorder := _Recorder()], Clock(), [evaluator]):
             strategy.evaluator.before_training_exp(strategy)
             self._evaluate({})
             strategy.evaluator.after_training_exp(strategy)
         values = []
         for place, name, value, step in learned.values:
             origin = None if place is None else evaluator.metrics[place]
-            step = origin.learned if isinstance(origin, TaskMetrics) else step + clock.train_iterations
-            values.append(MetricValue(origin, name, value, step))
-        publish(evaluator, values)
+            if not isinstance(origin, TaskMetrics):
+                values.append(MetricValue(origin, name, value, step + clock.train_iterations))
+            elif name == "loss/train":
+                values.append(MetricValue(origin, name, value, origin.learned))
+        publish(evaluator, values + [v for v in recorder.values if isinstance(v.origin, TaskMetrics)])
         totals = {name: vars(clock)[name] + vars(learned.clock)[name] for name in _RUNNING}
         clock.__dict__.update(vars(learned.clock), **totals, train_exp_counter=clock.train_exp_counter)
         for plugin in filter(is_observer, strategy.plugins):
@@ -181,7 +191,7 @@ class TaskParallel:
         self, metrics: list, loggers: list, clock: Clock, plugins: list, **others: Any
     ) -> Iterator[None]:
         strategy = self.strategy
-        evaluator = EvaluationPlugin(metrics, loggers=loggers or [_Recorder()], collect_all=False)
+        evaluator = EvaluationPlugin(metrics, loggers=loggers, collect_all=False)
         swaps = {id(strategy.evaluator): evaluator, id(strategy.clock): clock}
         plugins = [swaps.get(id(plugin), plugin) for plugin in plugins]
         with strategy._alone(evaluator=evaluator, clock=clock, plugins=plugins, **others):

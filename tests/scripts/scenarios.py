@@ -3,10 +3,13 @@
 Usage: scenarios.py DATA OUT LAUNCHER [NAME...]
 """
 
+import datetime
 import sys
+import time
 from pathlib import Path
 
 import torch
+from avalanche.benchmarks.scenarios.online import split_online_stream
 from avalanche.core import SupervisedPlugin
 from avalanche.evaluation.metrics import accuracy_metrics, forgetting_metrics
 from avalanche.logging import TensorboardLogger
@@ -25,6 +28,24 @@ class Idle(SupervisedPlugin):
 class Penalty(SupervisedPlugin):
     def before_backward(self, strategy, **kwargs):
         strategy.loss = strategy.loss + 0.1 * sum(p.square().sum() for p in strategy.model.task_parameters(0))
+
+
+class Slow(SupervisedPlugin):
+    """Makes the first task last longer than Fabric's process group would wait."""
+
+    def before_training(self, strategy, **kwargs):
+        self.allow(0.5)
+
+    def after_training_exp(self, strategy, **kwargs):
+        if strategy.fabric.world_size > 1 and strategy.experience.current_experience == 0:
+            time.sleep(2)
+
+    def after_training(self, strategy, **kwargs):
+        self.allow(1800)
+
+    def allow(self, seconds):
+        if torch.distributed.is_initialized():
+            torch.distributed.distributed_c10d._set_pg_timeout(datetime.timedelta(seconds=seconds))
 
 
 def fly():
@@ -57,6 +78,13 @@ SCENARIOS = {
         "task",
         {"model": fly(), "train_steps": 3, "plugins": [Idle()], "parallel": "task"},
     ),
+    "long task": lambda: (
+        "task",
+        {"model": fly(), "train_steps": 1, "plugins": [Slow()], "parallel": "task"},
+    ),
+    "tested every epoch": lambda: ("task", {"model": fly(), "train_epochs": 2, "eval_every": 1}),
+    "online": lambda: ("task", {"model": fly(), "recipe": SGD}),
+    "online, data": lambda: ("data", {"model": fly(), "recipe": SGD, "parallel": "data"}),
     "own plugin": lambda: ("data", {"model": fly(), "recipe": SGD, "plugins": [Penalty()]}),
 }
 
@@ -65,14 +93,18 @@ def run(name, root, loggers=(), **hardware):
     options = {"validation_size": 0.25} if "stopping" in name else {}
     benchmark = ca.RotationMNIST(1 if name == "one task" else 3, dataset_root=root, step=50, **options)
     metrics = ca.TaskMetrics(), accuracy_metrics(epoch=True, experience=True), forgetting_metrics(stream=True)
-    evaluator = EvaluationPlugin(*metrics, loggers=list(loggers))
+    evaluator = EvaluationPlugin(
+        *metrics[: 1 if name == "tested every epoch" else None], loggers=list(loggers)
+    )
     strategy = ca.CRWN(evaluator=evaluator, **SCENARIOS[name]()[1], **hardware)
     steps_here = []
     strategy.optimizer.register_step_post_hook(lambda *args: steps_here.append(1))
     for i, experiences in enumerate(
         [benchmark.train_stream] if name == "whole stream" else benchmark.train_stream
     ):
-        valid = getattr(benchmark, "valid_stream", None)
+        valid = getattr(benchmark, "test_stream" if name == "tested every epoch" else "valid_stream", None)
+        if name.startswith("online"):
+            experiences = split_online_stream([experiences], 256, seed=0)
         strategy.train(experiences, eval_streams=valid and [valid if name == "stopping on all" else valid[i]])
         strategy.eval(benchmark.test_stream)
         if name == "changed settings":
