@@ -62,8 +62,8 @@ class TaskMetrics(PluginMetric[dict[str, Any]]):
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.reset()
-        vars(self._shared).update(state.get("shared", {}))
-        vars(self).update({name: value for name, value in state.items() if name != "shared"})
+        self._shared.__dict__.update(state.get("shared", {}))
+        self.__dict__.update({name: value for name, value in state.items() if name != "shared"})
 
     @property
     def learned(self) -> int:
