@@ -18,6 +18,7 @@ from .export import export_onnx as export_onnx
 from .inference.predict import predict as predict
 from .inference.transfer import add_blend as add_blend
 from .inference.transfer import fit_blend as fit_blend
+from .lit.cli import StreamCLI as StreamCLI
 from .lit.datamodule import StreamDataModule as StreamDataModule
 from .lit.module import CRWNModule as CRWNModule
 from .lit.stream import fit_stream as fit_stream

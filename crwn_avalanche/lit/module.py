@@ -10,36 +10,41 @@ from torch import Tensor
 from torchmetrics.classification import MulticlassAccuracy
 
 from crwn_avalanche.benchmarks.cataloguing import describe_data
-from crwn_avalanche.benchmarks.loading import fit_router, labels_to_learn, task_labels_in
-from crwn_avalanche.benchmarks.scenario import settle_scenario
-from crwn_avalanche.data.batches import Batch, task_labels_of
-from crwn_avalanche.errors import CRWNError, check_int
-from crwn_avalanche.lit.datamodule import Share, StreamDataModule
+from crwn_avalanche.benchmarks.loading import labels_to_learn, task_labels_in
+from crwn_avalanche.benchmarks.scenario import SCENARIOS, settle_scenario
+from crwn_avalanche.data.batches import task_labels_of
+from crwn_avalanche.errors import CRWNError, check_choice, check_int
+from crwn_avalanche.lit.callbacks import CallbackMemory
+from crwn_avalanche.lit.datamodule import StreamDataModule
+from crwn_avalanche.lit.fit import Fit, check_trainer, logged_steps
+from crwn_avalanche.lit.loader import Bookmark, Share
 from crwn_avalanche.models.base import ContinualModel
 from crwn_avalanche.models.features import FeatureCache, cached_origin
 from crwn_avalanche.models.flynet import FlyNet
 from crwn_avalanche.models.guard import Guard
-from crwn_avalanche.models.training import finish_training, start_training
+from crwn_avalanche.models.router import as_router
+from crwn_avalanche.models.training import start_training
 from crwn_avalanche.recipes import Recipe, skip_gpu_probe
 from crwn_avalanche.seam.datasets import with_task_labels
 from crwn_avalanche.seeding import using_threads
+from crwn_avalanche.storage.ckpt_file import FORMAT_VERSION
 from crwn_avalanche.storage.files import check_version
 from crwn_avalanche.storage.model import build_model, describe_model, order_tasks
-
-FORMAT_VERSION = 1
 
 
 class CRWNModule(LightningModule):
     """Learns one task in each ``fit``, for as long as the ``Trainer`` says.
 
     It logs ``train/loss`` and, for ``val`` and ``test``, ``loss``, ``accuracy/mean`` and
-    ``accuracy/task_000``, ... by task label.
+    ``accuracy/task_000``, ... by task label. A ``fit`` that refuses its input leaves the model as it was.
 
     Args:
         model: ``FlyNet()`` by default.
         recipe: By default the model's.
         seed: Decides the order of examples in a ``StreamDataModule``. By default the model's seed.
         threads: CPU threads of each process. Results are the same bit for bit only at the same count.
+        router: True, or a ``Router``'s arguments, to evaluate without task labels.
+        scenario: ``task``, ``domain`` or ``class``, for a benchmark that does not name one itself.
 
     Attributes:
         task_labels: The tasks that the next ``fit`` trains. A ``StreamDataModule`` sets them; with a loader
@@ -53,27 +58,45 @@ class CRWNModule(LightningModule):
         recipe: Recipe | dict[str, Any] | None = None,
         seed: int | None = None,
         threads: int = 1,
+        router: bool | dict[str, Any] = False,
+        scenario: str | None = None,
     ) -> None:
         super().__init__()
         # A checkpoint gives both as dicts: with objects in it, it could not be loaded without unpickling.
-        built = (
-            build_model(model)
-            if isinstance(model, dict)
-            else FlyNet(seed=seed or 0)
-            if model is None
-            else model
-        )
-        if not isinstance(built, ContinualModel):
-            raise CRWNError(f"model must be a ContinualModel, such as FlyNet(), not {type(built).__name__}")
+        if isinstance(model, dict) and "class" in model:
+            model = build_model(model)
+        model = FlyNet(seed=seed or 0) if model is None else model
+        if not isinstance(model, ContinualModel):
+            given = (
+                f"{model}: check its class and arguments" if isinstance(model, dict) else type(model).__name__
+            )
+            raise CRWNError(f"model must be a ContinualModel, such as FlyNet(), not {given}")
         check_int("threads", threads)
-        self.model, self.threads = built, threads
-        self.recipe = Recipe(**recipe) if isinstance(recipe, dict) else recipe or built.default_recipe
-        self.seed = built.seed if seed is None else seed
+        check_choice("scenario", scenario or "task", SCENARIOS)
+        if router is not False and model.router is None:
+            model.router = as_router(router)
+        self.model, self.threads, self._scenario = model, threads, scenario
+        self.recipe = Recipe(**recipe) if isinstance(recipe, dict) else recipe or model.default_recipe
+        self.seed = model.seed if seed is None else seed
         self.task_labels = [0]
         self.save_hyperparameters(self._description())
-        self._features, self._guard = FeatureCache(), Guard()
+        self._features, self._guard, self._callbacks = FeatureCache(), Guard(), CallbackMemory()
         self._accuracy: dict[int, MulticlassAccuracy] = {}
         self._losses: Any = 0
+        self._fit: Fit | None = None  # the one that is running
+        self._bookmark: Bookmark | None = None  # of the latest fit on a stream
+        self._steps = 0  # of all fits so far
+        self._rows: dict[int, dict[int, float]] = {}  # of the accuracy matrix, which `fit_stream` measures
+
+    @property
+    def lr(self) -> float:
+        """The recipe's learning rate. Setting it, as ``Tuner.lr_find`` does, sets the first task's too."""
+        return self.recipe.lr
+
+    @lr.setter
+    def lr(self, rate: float) -> None:
+        self.recipe = self.recipe.replace(lr=rate, first_task_lr=None)
+        self.save_hyperparameters(self._description())
 
     def forward(self, x: Tensor, task_labels: Tensor | int | None = None) -> Tensor:
         return self.model(x, task_labels)
@@ -81,45 +104,37 @@ class CRWNModule(LightningModule):
     def setup(self, stage: str) -> None:
         """The task is added here, before DDP wraps the module: it would miss a parameter added later."""
         trainer, data = self.trainer, self._stream
-        for experience in data.experiences if data else ():
-            settle_scenario(self.model, experience)
-            describe_data(self.model, experience, learning=stage == "fit")
+        self._guard, self._accuracy, self._losses, self._fit = Guard(), {}, 0, None
+        logged_steps(trainer, at_least=self._steps)
         if stage != "fit":
+            self._meet_experiences(learning=False)
             return
-        limits = (trainer.global_step, trainer.max_steps), (trainer.current_epoch, trainer.max_epochs)
-        if any(limit and 0 < limit <= done for done, limit in limits):
+        self.task_labels = data.task_labels if data else self.task_labels
+        self._bookmark = data._bookmark if data else None
+        check_trainer(trainer, self._task)
+        self._fit = Fit.attached_to(trainer, self.model)
+        self._meet_experiences(learning=True)
+        if data and any(labels_to_learn(self.model, e) != task_labels_in(e) for e in data.experiences):
             raise CRWNError(
-                "this Trainer has used up its steps, so a second fit would train nothing: make a new Trainer "
-                "for each task, as fit_stream does"
+                "under Lightning, a router needs task labels in training: give the benchmark some "
+                "(return_task_id=True), or use the strategy CRWN(router=True)"
             )
-        if data:
-            if any(labels_to_learn(self.model, e) != task_labels_in(e) for e in data.experiences):
-                raise CRWNError(
-                    "under Lightning, a router needs task labels in training: give the benchmark some "
-                    "(return_task_id=True), or use the strategy CRWN(router=True)"
-                )
-            self.task_labels = data.task_labels
-        with using_threads(self.threads):
-            start_training(self.model, self.task_labels)
-        self.model.train()
+        self._callbacks.prepare(trainer, self.model, self._task)
+        self._fit.begin(self)
 
     def configure_optimizers(self) -> Any:
         optimizer = self.recipe.make_optimizer(start_training(self.model, self.task_labels))
         if self.device.type == "cpu":
             skip_gpu_probe(optimizer)
-        total, first = (
-            int(min(self.trainer.estimated_stepping_batches, 2**62)),
-            self.model.task_labels == self.task_labels,
-        )
-        schedule = torch.optim.lr_scheduler.LambdaLR(
-            optimizer, lambda step: self.recipe.lr_factor(step, total, first)
-        )
-        return {"optimizer": optimizer, "lr_scheduler": {"scheduler": schedule, "interval": "step"}}
+        first, rate, spent = self.model.task_labels == self.task_labels, self.lr, self.trainer.global_step
 
-    def transfer_batch_to_device(self, batch: Any, device: torch.device, dataloader_idx: int) -> Any:
-        if isinstance(batch, Batch) and batch[1].device == device:
-            return batch
-        return super().transfer_batch_to_device(batch, device, dataloader_idx)
+        def factor(step: int) -> float:
+            """Lightning's finders may yet change the rate, and the number of batches."""
+            total = int(min(self.trainer.estimated_stepping_batches, 2**62)) - spent if step else 1
+            return self.recipe.lr_factor(step, total, first) * (self.lr / rate)
+
+        schedule = torch.optim.lr_scheduler.LambdaLR(optimizer, factor)
+        return {"optimizer": optimizer, "lr_scheduler": {"scheduler": schedule, "interval": "step"}}
 
     def optimizer_step(self, *args: Any, **kwargs: Any) -> None:
         with using_threads(self.threads):  # the forward and backward passes run inside this call
@@ -139,36 +154,32 @@ class CRWNModule(LightningModule):
             loss = loss + sum(
                 0 * parameter.sum() for parameter in self.parameters() if parameter.requires_grad
             )
-        self._guard.loss(loss)
+        if not (self._fit and self._fit.is_set_aside(self.trainer)):  # a finder's trial may diverge
+            self._guard.loss(loss)
+        self._guard.settle()  # on every step, so that no update and no checkpoint ever has a bad batch in it
         self.log("train/loss", loss, batch_size=len(targets))
         return loss
-
-    def on_train_epoch_end(self) -> None:
-        self._guard.settle()
-
-    def on_train_end(self) -> None:
-        finish_training(self.model, self.task_labels)
-
-    def on_train_start(self) -> None:
-        """The router comes first, so that validation reaches the task and every checkpoint has it."""
-        if self.model.router is not None and self._stream:
-            with using_threads(self.threads):
-                for experience in self._stream.experiences:
-                    fit_router(self.model, experience)
 
     def validation_step(self, batch: Any, batch_idx: int, dataloader_idx: int = 0) -> None:
         batch, weight, targets = self._unpack(batch)
         if not weight:
             return
         labels = task_labels_of(batch)
-        with using_threads(self.threads):
-            logits = self._features.logits(self.model, batch, None if self.model.router else labels).float()
-        logits = self.model.catalog.among_seen(logits)
+        logits = self._answer(batch, labels)
         for label in [labels] if isinstance(labels, int) else labels.unique().tolist():
             rows = slice(None) if isinstance(labels, int) else labels == label
             self._accuracy_of(label).update(logits[rows].argmax(1), targets[rows])
         count = torch.full([], len(targets), device=self.device)
         self._losses = self._losses + torch.stack([self.recipe.criterion(logits, targets) * count, count])
+
+    def predict_step(self, batch: Any, batch_idx: int = 0, dataloader_idx: int = 0) -> Tensor:
+        """Logits ``(batch, classes)`` as a test sees them, for ``x``, ``(x, y)`` or ``(x, y, task_labels)``."""
+        batch, weight = (batch.batch, batch.weight) if isinstance(batch, Share) else (batch, 1.0)
+        batch = [batch] if isinstance(batch, Tensor) else batch
+        if cached_origin(self.model, batch) is None:
+            self._guard.inputs(batch[0])
+        self._guard.settle()
+        return self._answer(batch, task_labels_of(batch) if len(batch) > 2 else None)[: None if weight else 0]
 
     def on_validation_epoch_end(self) -> None:
         self._log_scores("val")
@@ -180,22 +191,73 @@ class CRWNModule(LightningModule):
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         checkpoint["hyper_parameters"] = self._description()
+        bookmark, trainer = self._bookmark, self.trainer
+        # An exception may come between the serving of a batch and its step.
+        batch: Any = trainer.fit_loop.epoch_loop.batch_progress.current
         checkpoint["crwn"] = {
             "format_version": FORMAT_VERSION,
             "tasks": self.model.task_labels,
             "metadata": self.model.metadata,
+            "training": list(self.task_labels),
+            "position": bookmark.position if bookmark else None,
+            "batches": bookmark.batches - (batch.ready - batch.processed) if bookmark else 0,
+            "stopped": bool(trainer.should_stop),
+            "steps": logged_steps(trainer, at_least=self._steps),
+            "accuracy": self._rows,
         }
+        if self._fit:
+            self._fit.has_saved = True
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        stored = checkpoint["crwn"]
+        stored, data, model = checkpoint["crwn"], self._stream, self.model
         check_version("this Lightning checkpoint", stored["format_version"], FORMAT_VERSION)
-        self.model.metadata = stored["metadata"]
-        order_tasks(self.model, stored["tasks"])
+        # Checkpoints of the first release say only which tasks they have, and how far the Trainer was.
+        labels = stored.get("training", stored["tasks"][-1:])
+        progress = checkpoint.get("loops", {}).get("fit_loop", {}).get("epoch_loop.batch_progress")
+        batches = stored.get("batches", progress["total"]["processed"] if progress else 0)
+        if data and self._fit:
+            data._return_to(stored.get("position"), labels, batches)
+        elif data and data._position is None and stored.get("position"):
+            data.position = min(stored["position"], len(data.benchmark.train_stream) - 1)
+        if self._fit and self._fit.has_saved:  # a finder takes back its trials
+            return
+        if self._fit:  # `setup` comes before the checkpoint, and may have begun another task
+            self._fit.undo()
+            self.task_labels = data.task_labels if data else labels
+        for label in set(model.task_labels) - set(stored["tasks"]):
+            model.remove_task(label)
+        model.metadata = stored["metadata"]
+        order_tasks(model, stored["tasks"])
+        self._steps, self._rows = (
+            stored.get("steps", checkpoint.get("global_step", 0)),
+            stored.get("accuracy", {}),
+        )
+
+    def load_state_dict(self, *args: Any, **kwargs: Any) -> Any:
+        result = super().load_state_dict(*args, **kwargs)
+        if self._fit and not self._fit.begun:  # Lightning has no hook between this and DDP's wrapping
+            self._fit.begin(self, afresh=True)
+        return result
 
     @property
     def _stream(self) -> StreamDataModule | None:
-        data = getattr(self.trainer, "datamodule", None)
+        data = getattr(self._trainer, "datamodule", None)
         return data if isinstance(data, StreamDataModule) else None
+
+    @property
+    def _task(self) -> tuple:
+        """What tells one fit's task from another's. Experiences may share a label."""
+        return self._stream and self._stream.position, *self.task_labels
+
+    def _meet_experiences(self, learning: bool) -> None:
+        for experience in self._stream.experiences if self._stream else ():
+            settle_scenario(self.model, experience, self._scenario)
+            describe_data(self.model, experience, learning=learning)
+
+    def _answer(self, batch: Any, labels: Tensor | int | None) -> Tensor:
+        with using_threads(self.threads):
+            logits = self._features.logits(self.model, batch, None if self.model.router else labels).float()
+        return self.model.catalog.among_seen(logits)
 
     def _description(self) -> dict[str, Any]:
         parts = {"model": describe_model(self.model), "recipe": dataclasses.asdict(self.recipe)}

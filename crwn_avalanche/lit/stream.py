@@ -1,39 +1,116 @@
 """A whole stream under Lightning."""
 
+import contextlib
+import copy
 import warnings
+from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
-from lightning.pytorch import Trainer
+from lightning.pytorch import Callback, Trainer
+from lightning.pytorch.callbacks import Checkpoint, ModelCheckpoint
+from lightning.pytorch.strategies import Strategy
 
 from crwn_avalanche.errors import CRWNError
+from crwn_avalanche.lit.curves import Curves
 from crwn_avalanche.lit.datamodule import StreamDataModule
 from crwn_avalanche.lit.module import CRWNModule
+from crwn_avalanche.seeding import seeded
 
 
 def fit_stream(
-    module: CRWNModule, datamodule: StreamDataModule, *, start: int = 0, **trainer_args: Any
+    module: CRWNModule,
+    datamodule: StreamDataModule,
+    *,
+    start: int = 0,
+    ckpt_path: str | Path | None = None,
+    **trainer_args: Any,
 ) -> Trainer:
     """Learn the experiences from position ``start`` on, and return the last ``Trainer``.
 
-    A ``Trainer`` can fit only once, so each task gets a new one, made from ``trainer_args``. Unless those
-    set ``max_steps`` or ``max_epochs``, it has the budget of the module's recipe. ``callbacks`` may be a
-    function that makes them, so that one such as ``EarlyStopping`` starts afresh on each task.
+    A ``Trainer`` can fit only once, so each task gets a new one. All write to the same loggers, which also
+    get the strategy's curves over tasks, from a test after each task (unless ``limit_test_batches=0``).
+
+    Args:
+        ckpt_path: A checkpoint, or ``last``. The stream goes on from where that was taken, whatever ``start``.
+        trainer_args: For each ``Trainer``. Unless they set ``max_steps`` or ``max_epochs``, it has the budget
+            of the module's recipe. ``callbacks`` may be a function that makes new ones for each task.
     """
     last = len(datamodule.benchmark.train_stream) - 1
     if not 0 <= start <= last:
         raise CRWNError(f"start is {start}, but the stream has {last + 1} experiences")
-    for position in range(last if datamodule.joint else start, last + 1):
-        datamodule.position = position
-        arguments = {"devices": 1, "enable_model_summary": False, **trainer_args}
-        if not {"max_steps", "max_epochs"} & arguments.keys():
-            steps, tasks = module.recipe.steps, max(len(datamodule.task_labels), len(datamodule.experiences))
-            arguments["max_steps"] = steps * tasks if steps else -1
-            arguments["max_epochs"] = module.recipe.epochs or -1
-        if callable(arguments.get("callbacks")):
-            arguments["callbacks"] = arguments["callbacks"]()
-        trainer = Trainer(**arguments)
-        with warnings.catch_warnings():  # both are about choices of ours, which the user cannot change
-            warnings.filterwarnings("ignore", "You have overridden `transfer_batch_to_device`")
-            warnings.filterwarnings("ignore", "Total length of `list` across ranks is zero")
-            trainer.fit(module, datamodule=datamodule)
-    return trainer
+    arguments = {"devices": 1, "enable_model_summary": False, **trainer_args}
+    recipe_decides = not {"max_steps", "max_epochs"} & arguments.keys()
+    if recipe_decides:
+        arguments |= {"max_steps": module.recipe.steps or -1, "max_epochs": module.recipe.epochs or -1}
+    datamodule.position, saver, first = last if datamodule.joint else start, ModelCheckpoint(), True
+    while True:
+        with contextlib.ExitStack() as scope:
+            part = _PartOfStream(scope, recipe_decides)
+            trainer = _make_trainer(arguments, [Curves(), part], saver)
+            arguments["logger"] = list(trainer.loggers)
+            if not first:
+                scope.enter_context(_following_on(trainer, module))
+            trainer.fit(module, datamodule=datamodule, ckpt_path=ckpt_path if first else None)
+        if datamodule.position == last:
+            trainer.callbacks = [
+                other for other in trainer.callbacks if not isinstance(other, Curves | _PartOfStream)
+            ]
+            return trainer
+        datamodule.position, first = datamodule.position + 1, False
+
+
+def _make_trainer(arguments: dict[str, Any], ours: list[Callback], saver: ModelCheckpoint) -> Any:
+    """A ``Trainer`` adds to its list of callbacks and binds its strategy to itself, so it gets copies."""
+    given = arguments.get("callbacks")
+    given = given() if callable(given) else given
+    callbacks = [*([given] if isinstance(given, Callback) else given or []), *ours]
+    saves = arguments.get("enable_checkpointing") is not False and not arguments.get("barebones")
+    if saves and not any(isinstance(callback, Checkpoint) for callback in callbacks):
+        callbacks.append(saver)
+    arguments = {**arguments, "callbacks": callbacks}
+    if isinstance(arguments.get("strategy"), Strategy):
+        arguments["strategy"] = copy.deepcopy(arguments["strategy"])
+    if arguments.get("logger") == []:
+        arguments["logger"] = False
+    return Trainer(**arguments)
+
+
+@contextlib.contextmanager
+def _following_on(trainer: Trainer, module: CRWNModule) -> Iterator[None]:
+    """Keep a later ``Trainer`` from doing again what is done once in a run."""
+    logs, module._log_hyperparams = module._log_hyperparams, False
+    # Under SLURM, or with `OnExceptionCheckpoint`, it would resume by itself from an earlier task's file.
+    trainer._checkpoint_connector._user_managed = True
+    try:
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "Checkpoint directory .* exists and is not empty")
+            yield
+    finally:
+        module._log_hyperparams, trainer._checkpoint_connector._user_managed = logs, False
+
+
+class _PartOfStream(Callback):
+    """What depends on the position in the stream, which is not known before a checkpoint has been read."""
+
+    def __init__(self, scope: contextlib.ExitStack, recipe_decides: bool) -> None:
+        self.scope, self.recipe_decides = scope, recipe_decides
+
+    def on_load_checkpoint(self, trainer: Trainer, module: Any, checkpoint: dict[str, Any]) -> None:
+        trainer.should_stop = checkpoint["crwn"].get("stopped", False)  # a task that ended early is over
+
+    def on_fit_start(self, trainer: Any, module: Any) -> None:
+        if self.recipe_decides and module.recipe.steps and not trainer.fast_dev_run:
+            tasks = max(len(module._stream.task_labels), len(module._stream.experiences))
+            trainer.fit_loop.epoch_loop.max_steps = module.recipe.steps * tasks
+
+    def on_train_start(self, trainer: Trainer, module: Any) -> None:
+        """Dropout and random transforms draw what they would under a strategy."""
+        self.scope.enter_context(seeded(module._stream._order_seed(), trainer.strategy.root_device))
+
+    def teardown(self, trainer: Trainer, module: Any, stage: str) -> None:
+        """Lightning is about to close the loggers, but their run ends only with the stream."""
+        if module._stream.position < len(module._stream.benchmark.train_stream) - 1:
+            for logger in trainer.loggers:
+                logger.save()
+            trainer.loggers = []

@@ -7,7 +7,9 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from google.protobuf import text_format  # type: ignore[import-untyped]
 from matplotlib.figure import Figure
+from tensorboard.plugins.projector import ProjectorConfig
 from torch import nn
 from torch.utils.tensorboard import SummaryWriter
 
@@ -97,6 +99,7 @@ class Board:
             points = coordinates(matrix.cosines)
         # A tab or a line break would shift the rows of its metadata file, and it skips blank rows.
         names = [style.one_line(name).strip() or "(no name)" for name in matrix.names]
+        _keep_earlier_embeddings(writer, step)
         writer.add_embedding(points, metadata=names, tag="contexts", global_step=step)
 
     def _similarities(
@@ -119,6 +122,16 @@ class Board:
                 self._said.add((what, str(reason)))
                 # Indented, so that TensorBoard's Markdown leaves a task's name alone.
                 writer.add_text(f"geometry/{what}", f"    Not drawn: {style.one_line(str(reason))}.", step)
+
+
+def _keep_earlier_embeddings(writer: Any, step: int) -> None:
+    """A writer replaces the projector's list with what it has sent itself, so give it the list on disk."""
+    if not isinstance(writer, SummaryWriter):
+        return
+    if (listing := Path(writer.get_logdir(), "projector_config.pbtxt")).exists():
+        listed = text_format.Parse(listing.read_bytes(), ProjectorConfig()).embeddings
+        others = [entry for entry in listed if entry.tensor_name != f"contexts:{step:05}"]
+        writer._projector_config = ProjectorConfig(embeddings=others)
 
 
 def _end_of(stream: Any) -> int | None:

@@ -14,9 +14,12 @@ from crwn_avalanche.models.base import ContinualModel
 from crwn_avalanche.models.networks import rebuilding
 from crwn_avalanche.models.router import Router
 from crwn_avalanche.models.tasks import task_of_key
+from crwn_avalanche.paths import user_path
 from crwn_avalanche.registry import registered, with_former_values
 from crwn_avalanche.seeding import seeded
 from crwn_avalanche.storage.checkpoint import Checkpoint
+from crwn_avalanche.storage.ckpt_file import read_ckpt
+from crwn_avalanche.storage.files import unless_damaged
 
 _OWN_MODULE = "(a module of the user's)"
 
@@ -24,12 +27,18 @@ _OWN_MODULE = "(a module of the user's)"
 def load(
     folder: str | Path, device: torch.device | str = "cpu", *, backbone: nn.Module | None = None
 ) -> ContinualModel:
-    """The trained model of a run, or of ``strategy.save``, in evaluation mode.
+    """The trained model of a run, of ``strategy.save`` or of a Lightning ``.ckpt`` file, in evaluation mode.
 
     Args:
         backbone: Only for a model that was built on a module of your own: one of the same architecture.
             Its weights are filled from the checkpoint.
     """
+    if (path := user_path(folder)).suffix == ".ckpt" and not path.is_dir():
+        with unless_damaged(path):
+            stored, state = read_ckpt(path)
+            model = build_model(stored, backbone)
+            _fill(model, stored, state, path)
+        return model.to(device).eval()
     checkpoint = Checkpoint(folder)
     stored = checkpoint.read()["model"]
     model = build_model(stored, backbone)
@@ -100,6 +109,11 @@ def store_model(model: ContinualModel, checkpoint: Checkpoint) -> dict[str, Any]
 
 def restore_model(model: ContinualModel, stored: dict[str, Any], checkpoint: Checkpoint) -> None:
     state = {key: tensor for name in stored["files"].values() for key, tensor in checkpoint.get(name).items()}
+    _fill(model, stored, state, checkpoint.folder)
+    model.images = checkpoint.get(stored["images"])["digests"] if "images" in stored else model.images[:0]
+
+
+def _fill(model: ContinualModel, stored: dict[str, Any], state: dict[str, Tensor], source: Path) -> None:
     for label in model.task_labels:
         model.remove_task(label)
     model.metadata = stored["metadata"]
@@ -108,9 +122,8 @@ def restore_model(model: ContinualModel, stored: dict[str, Any], checkpoint: Che
     try:
         model.load_state_dict(state)
     except RuntimeError as error:
-        raise CRWNError(f"the tensors in {checkpoint.folder} do not fit this model: {error}") from None
+        raise CRWNError(f"the tensors in {source} do not fit this model: {error}") from None
     order_tasks(model, stored["tasks"])
-    model.images = checkpoint.get(stored["images"])["digests"] if "images" in stored else model.images[:0]
 
 
 def order_tasks(model: ContinualModel, labels: list[int]) -> None:

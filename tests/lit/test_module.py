@@ -1,7 +1,8 @@
 import pytest
 import torch
 from lightning.pytorch import Trainer
-from support import evaluator, learn, same_state
+from lightning.pytorch.loggers import CSVLogger
+from support import blobs, evaluator, learn, same_state
 from torch.utils.data import DataLoader, TensorDataset
 
 from crwn_avalanche import (
@@ -115,3 +116,16 @@ def test_fit_stream_warns_of_nothing_that_is_our_doing(tiny_root, recwarn):
     data = StreamDataModule(RotationMNIST(1, dataset_root=tiny_root))
     fit_stream(CRWNModule(FlyNet(expansion=1)), data, max_steps=1, **QUIET)
     assert [str(w.message) for w in recwarn if issubclass(w.category, UserWarning)] == []
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{"precision": "bf16-mixed"}, {"precision": "bf16-true"}, {"precision": "64-true"}, {"fast_dev_run": 2}],
+)
+def test_other_settings_of_the_trainer_reach_the_end_of_the_stream(options, tmp_path):
+    module = CRWNModule(FlyNet(12, 6), recipe=Recipe(steps=2, batch_size=16))
+    trainer = fit_stream(
+        module, StreamDataModule(blobs()), **{**QUIET, "logger": CSVLogger(tmp_path), **options}
+    )
+    assert (module.model.task_labels, trainer.global_step) == ([0, 1, 2], 2)
+    assert all(tensor.isfinite().all() for tensor in module.state_dict().values())

@@ -1,5 +1,6 @@
 """The Avalanche plugin and the Lightning callback, read back from TensorBoard's files."""
 
+import re
 from unittest.mock import Mock
 
 import numpy as np
@@ -43,6 +44,11 @@ def image_steps(folder):
     }
 
 
+def projected_steps(folder):
+    listing = (folder / "projector_config.pbtxt").read_text("utf-8")
+    return [int(step) for step in re.findall(r'tensor_name: "contexts:(\d+)"', listing)]
+
+
 def vectors():
     draws = torch.Generator().manual_seed(0)
     data = TensorDataset(torch.randn(48, 16, generator=draws), torch.arange(48) % 4)
@@ -60,6 +66,16 @@ def test_the_plugin_draws_and_projects_and_changes_nothing(tiny_root, tmp_path):
     projected = tmp_path / "00003" / "contexts"
     np.testing.assert_allclose(np.loadtxt(projected / "tensors.tsv")[2], models[1].task_vector(2), rtol=1e-5)
     assert (projected / "metadata.tsv").read_text("utf-8").splitlines() == benchmark.task_names
+    assert projected_steps(tmp_path) == [2, 3]
+
+
+def test_the_projector_lists_each_step_once_whoever_drew_it(tmp_path, no_pixels):
+    model = FlyNet(4, 2)
+    model.add_task(0)
+    for label in (1, 2, 2, 3):  # a resumed run draws a step again
+        model.add_task(label)
+        board.Board(tmp_path, 1).after(model, None)
+    assert projected_steps(tmp_path) == [2, 3, 4]
 
 
 def test_the_callback_uses_the_trainers_logger(tiny_root, tmp_path, no_pixels):
@@ -69,7 +85,7 @@ def test_the_callback_uses_the_trainers_logger(tiny_root, tmp_path, no_pixels):
         StreamDataModule(RotationMNIST(2, dataset_root=tiny_root)),
     )
     fit_stream(module, data, logger=logger, callbacks=[GeometryCallback(every=2)], **QUIET)
-    assert image_steps(tmp_path) == {name: [2] for name in FIGURES}
+    assert image_steps(tmp_path) == {name: [2] for name in {*FIGURES, "accuracy/matrix"}}
 
 
 def test_the_callback_with_a_plain_loader_draws_what_needs_no_data(tmp_path, no_pixels):

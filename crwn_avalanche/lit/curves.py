@@ -1,0 +1,105 @@
+"""The curves over tasks that ``TaskMetrics`` gives a strategy, for the loggers of a ``Trainer``."""
+
+import math
+from statistics import fmean
+from typing import Any
+
+import torch
+from lightning.pytorch import Callback, Trainer
+from lightning.pytorch.loggers import TensorBoardLogger
+from matplotlib.figure import Figure
+from matplotlib.ticker import MaxNLocator
+
+from crwn_avalanche.benchmarks.loading import task_labels_in
+from crwn_avalanche.lit.loader import Share
+from crwn_avalanche.models.guard import Guard
+from crwn_avalanche.models.training import evaluating
+
+# Accuracies by the position of the experience just learned, then by that of the one tested.
+Rows = dict[int, dict[int, float]]
+
+
+class Curves(Callback):
+    """Tests the experiences learned so far at the end of a ``fit``, and logs with their number as the step.
+
+    It does not call ``Trainer.test``, which would wipe the ``Trainer``'s metrics and run the user's hooks.
+    """
+
+    def __init__(self) -> None:
+        self._loss: Any = 0.0
+        self._examples = 0
+
+    def on_train_epoch_start(self, trainer: Trainer, module: Any) -> None:
+        self._loss, self._examples = 0.0, 0
+
+    def on_train_batch_end(self, trainer: Trainer, module: Any, outputs: Any, batch: Any, index: int) -> None:
+        if outputs:
+            size = batch.total if isinstance(batch, Share) else len(batch[1])
+            self._loss = self._loss + outputs["loss"] * (size * trainer.accumulate_grad_batches)
+            self._examples += size
+
+    def on_fit_end(self, trainer: Trainer, module: Any) -> None:
+        """Not ``on_train_end``, which is skipped when a checkpoint leaves nothing to train."""
+        data = module._stream
+        one_each = len(getattr(data.benchmark, "test_stream", ())) == len(data.benchmark.train_stream)
+        if not (trainer.loggers and trainer.limit_test_batches and one_each):
+            return
+        home = module.device
+        accuracies, losses = _test(trainer, module.to(trainer.strategy.root_device))
+        module.to(home)
+        module._rows[data.position] = accuracies
+        values = {f"accuracy/task_{position:03}": accuracy for position, accuracy in accuracies.items()}
+        if accuracies:
+            values |= {"accuracy/mean": fmean(accuracies.values()), "loss/eval": fmean(losses)}
+        if (lost := forgetting(module._rows, data.position)) is not None:
+            values["forgetting"] = lost
+        if self._examples:
+            values["loss/train"] = float(trainer.strategy.reduce(self._loss)) / self._examples
+        for logger in trainer.loggers:
+            logger.log_metrics(values, data.position + 1)
+            if (
+                isinstance(logger, TensorBoardLogger)
+                and data.position == len(data.benchmark.train_stream) - 1
+            ):
+                figure = _matrix_figure(module._rows, data.position + 1)
+                logger.experiment.add_figure("accuracy/matrix", figure, data.position + 1, close=False)
+
+
+def forgetting(rows: Rows, last: int) -> float | None:
+    """The mean fall of the earlier tasks since each was learned. None unless all of that was measured."""
+    earlier = [task for task in rows[last] if task < last]
+    if not earlier or any(task not in rows.get(task, ()) for task in earlier):
+        return None
+    return fmean(rows[task][task] - rows[last][task] for task in earlier)
+
+
+def _test(trainer: Trainer, module: Any) -> tuple[dict[int, float], list[float]]:
+    """The accuracy at each position that the model has learned, and the losses."""
+    data, model, guard = module._stream, module.model, Guard()
+    accuracies, losses = {}, []
+    for position, loader in enumerate(data.test_dataloader()):
+        if not all(map(model.has_task, task_labels_in(data.benchmark.train_stream[position]))):
+            continue
+        sums = torch.zeros(3, device=module.device)
+        with evaluating(model), model.storing(), trainer.precision_plugin.forward_context():
+            for batch in loader:
+                batch = trainer.strategy.batch_to_device(batch)
+                logits, targets = module.predict_step(batch, 0), guard.labels(batch[1], model.num_classes)
+                if count := len(logits):
+                    loss, correct = module.recipe.criterion(logits, targets), logits.argmax(1) == targets
+                    sums += torch.stack([correct.sum(), loss * count, loss.new_full([], count)])
+        guard.settle()
+        right, summed, examples = trainer.strategy.reduce(sums, reduce_op="sum").tolist()
+        accuracies[position] = right / examples
+        losses.append(summed / examples)
+    return accuracies, losses
+
+
+def _matrix_figure(rows: Rows, size: int) -> Figure:
+    values = [[100 * rows.get(row, {}).get(task, math.nan) for task in range(size)] for row in range(size)]
+    figure = Figure(figsize=(4.6, 4), layout="constrained")
+    axes = figure.add_subplot(title="Accuracy (%)", xlabel="tested on", ylabel="after learning")
+    figure.colorbar(axes.imshow(values, vmin=0, vmax=100, interpolation="nearest"))
+    for axis in (axes.xaxis, axes.yaxis):
+        axis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
+    return figure

@@ -1,0 +1,126 @@
+"""One ``fit`` from its beginning to its end, or to its undoing."""
+
+from typing import Any
+
+from lightning.pytorch import Callback, Trainer
+
+from crwn_avalanche.benchmarks.loading import fit_router
+from crwn_avalanche.errors import CRWNError
+from crwn_avalanche.models.base import ContinualModel
+from crwn_avalanche.models.snapshot import Snapshot, changing_tensors
+from crwn_avalanche.models.training import finish_training, start_training
+from crwn_avalanche.seeding import seeded, using_threads
+
+
+class Fit(Callback):
+    """The part of ``CRWNModule`` that is a callback, for two reasons: only callbacks hear of an exception,
+    and Lightning's finders set them aside for their trials, which must neither finish a task nor count.
+
+    Attributes:
+        has_saved: Whether a checkpoint was written. One that is loaded after that is a finder's.
+        ended: Once the task is learned: that task, and the limits that the ``Trainer`` had.
+    """
+
+    def __init__(self, model: ContinualModel) -> None:
+        self.model, self._before = model, Snapshot(model)
+        self.begun = self.has_saved = False
+        self.ended: tuple[tuple, tuple] | None = None
+
+    @classmethod
+    def attached_to(cls, trainer: Any, model: ContinualModel) -> "Fit":
+        """It comes last, so that other callbacks see the task as it is in training."""
+        fit = cls(model)
+        trainer.callbacks = [*(other for other in trainer.callbacks if not isinstance(other, Fit)), fit]
+        trainer.should_stop = False
+        # What is in evaluation mode after `begin` is frozen on purpose. Lightning has no switch for this.
+        vars(trainer.fit_loop)["_warn_if_modules_in_eval_mode"] = _nothing
+        return fit
+
+    def begin(self, module: Any, afresh: bool = False) -> None:
+        """Make the module's tasks ready to train. With ``afresh``, ``undo`` goes back no further than this."""
+        if afresh:
+            self._before = Snapshot(self.model)
+        with using_threads(module.threads):
+            start_training(self.model, module.task_labels)
+        module.train()
+        self.begun = True
+
+    def undo(self) -> None:
+        self._before.restore()
+        self.begun = False
+
+    def on_fit_start(self, trainer: Trainer, module: Any) -> None:
+        """Only now is the model on its device, where its buffers are other tensors."""
+        self._before.keep(changing_tensors(self.model, module.task_labels))
+
+    def on_train_start(self, trainer: Trainer, module: Any) -> None:
+        """The router comes first, so that validation reaches the task and every checkpoint has it."""
+        if self.model.router is not None and (data := module._stream):
+            with using_threads(module.threads), self.model.storing(), seeded(data._order_seed()):
+                for experience in data.experiences:
+                    fit_router(self.model, experience)
+
+    def on_train_end(self, trainer: Trainer, module: Any) -> None:
+        if module._fit is self:
+            module._guard.weights(changing_tensors(self.model, module.task_labels))
+            module._guard.settle()
+            finish_training(self.model, module.task_labels)
+            module._callbacks.note(trainer, module._task)
+            module._fit, module._steps = None, logged_steps(trainer)
+            self.ended = module._task, _limits(trainer)
+
+    def on_fit_end(self, trainer: Trainer, module: Any) -> None:
+        self.on_train_end(trainer, module)  # which Lightning skips if a checkpoint leaves nothing to train
+
+    def is_set_aside(self, trainer: Any) -> bool:
+        """Whether a finder is making its trials."""
+        return self not in trainer.callbacks
+
+    def teardown(self, trainer: Trainer, module: Any, stage: str) -> None:
+        if module._fit is self:  # a `Tuner` has left the fit before it trained
+            self.undo()
+            module._fit = None
+
+    def on_exception(self, trainer: Trainer, module: Any, exception: BaseException) -> None:
+        """After anything but a refusal, such as Ctrl+C, the user may still want to save the task so far."""
+        if getattr(module, "_fit", None) is self:
+            module._fit = None
+            if isinstance(exception, CRWNError):
+                self.undo()
+
+
+def check_trainer(trainer: Any, task: tuple) -> None:
+    """Refuse a ``Trainer`` that would spoil the task, or cut it short."""
+    if trainer.precision == "16-true":
+        raise CRWNError(
+            "precision cannot be '16-true': the optimiser's small numbers are zero in 16 bits, and training "
+            "ends in NaN. Choose 32-true, bf16-mixed or 16-mixed."
+        )
+    limits = _limits(trainer)
+    left = [
+        limit - done
+        for limit, done in zip(limits, (trainer.global_step, trainer.current_epoch), strict=True)
+        if limit is not None and limit > 0
+    ]
+    ended = next((fit.ended for fit in trainer.callbacks if isinstance(fit, Fit)), None)
+    # Whoever raises the limits between two tasks has given the second its budget.
+    if left and (min(left) <= 0 or (ended and ended[0] != task and ended[1] == limits)):
+        raise CRWNError(
+            "this Trainer has used up steps on an earlier fit, so this one would be cut short: make a new "
+            "Trainer for each task, as fit_stream does"
+        )
+
+
+def logged_steps(trainer: Trainer, at_least: int = 0) -> int:
+    """The step that loggers are told. It is not ``global_step``, by which the task's budget is counted."""
+    loop = trainer.fit_loop.epoch_loop
+    loop._batches_that_stepped = max(loop._batches_that_stepped, at_least)
+    return loop._batches_that_stepped
+
+
+def _limits(trainer: Trainer) -> tuple[int, int | None]:
+    return trainer.max_steps, trainer.max_epochs
+
+
+def _nothing() -> None:
+    pass
