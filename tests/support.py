@@ -75,6 +75,24 @@ def blobs(**options):
     return DatasetTasks({str(i): (x[y // 2 == i], y[y // 2 == i]) for i in range(3)}, **options)
 
 
+# Twenty places for six classes leave a remainder, which must go to the same classes after resuming.
+BASELINES = {
+    "Naive": {},
+    "Cumulative": {},
+    "Replay": {"mem_size": 20},
+    "EWC": {"ewc_lambda": 100.0},
+    "SynapticIntelligence": {"si_lambda": 100.0},
+    "LwF": {"alpha": 1.0, "temperature": 2.0},
+    "DER": {"mem_size": 20},
+    "AGEM": {"patterns_per_exp": 10},
+    "MIR": {"mem_size": 20, "subsample": 10, "batch_size_mem": 8},
+    "GDumb": {"mem_size": 20},
+    "MAS": {"verbose": False},
+    "ER_ACE": {"mem_size": 20},
+    "FromScratchTraining": {},
+}
+
+
 def adopted(name, recipe=None, model=None, **arguments):
     """One of Avalanche's strategies as a config builds it, by default on a small network for ``blobs``."""
     from avalanche.training import supervised

@@ -14,6 +14,7 @@ from torch import Tensor, nn
 
 from crwn_avalanche.data.feature_store import FeatureStore, image_keys
 from crwn_avalanche.data.preprocessing import Preprocessing
+from crwn_avalanche.devices import without_autocast
 from crwn_avalanche.digests import tensors_digest
 from crwn_avalanche.errors import CRWNError, check_choice
 from crwn_avalanche.models.encoders.base import exporting
@@ -140,7 +141,8 @@ class Backbone(nn.Module):
     def _compute(self, x: Tensor, pixels: bool) -> Tensor:
         def features(chunk: Tensor) -> Tensor:
             rough = self.precision == "bfloat16"
-            with torch.no_grad(), torch.autocast(x.device.type, torch.bfloat16, enabled=rough):
+            precision = torch.autocast(x.device.type, torch.bfloat16) if rough else without_autocast(x.device)
+            with torch.no_grad(), precision:
                 return torch.cat([part.float() for part in self._read(chunk, pixels)], 1)
 
         start, view = time.perf_counter(), self.source.view

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from typing_extensions import Unpack
 
 from crwn_avalanche.data.feature_store import image_numbers
+from crwn_avalanche.devices import without_autocast
 from crwn_avalanche.errors import CRWNError, NotApplicable
 from crwn_avalanche.models.backbone import BackboneOptions
 from crwn_avalanche.models.base import ContinualModel
@@ -109,7 +110,7 @@ class SolvedModel(ContinualModel):
 
     def _read(self, features: Tensor) -> Tensor:
         # Distances are small differences of large sums, which 16 bits would lose.
-        with torch.autocast(features.device.type, enabled=False):
+        with without_autocast(features.device):
             vectors = self.vectors(features.to(self.placeholder.dtype))
             return self.scores(vectors, **{name: self.get_buffer(name) for name in self._read_out})
 

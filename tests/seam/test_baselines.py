@@ -4,30 +4,13 @@ import pytest
 import torch
 from avalanche.benchmarks import nc_benchmark
 from avalanche.training.plugins import SynapticIntelligencePlugin
-from support import adopted, blobs, evaluator, learn, same_state
+from support import BASELINES, adopted, blobs, evaluator, learn, same_state
 from torch.utils.data import TensorDataset
 
 from crwn_avalanche import CRWN, MLP, CRWNError, DatasetTasks, ICaRL, ICaRLNet, Recipe, load
 from crwn_avalanche.strategies.icarl import herd
 
 pytestmark = pytest.mark.filterwarnings("error:This state", "error:A run of")
-
-# Twenty places for six classes leave a remainder, which must go to the same classes after resuming.
-BASELINES = {
-    "Naive": {},
-    "Cumulative": {},
-    "Replay": {"mem_size": 20},
-    "EWC": {"ewc_lambda": 100.0},
-    "SynapticIntelligence": {"si_lambda": 100.0},
-    "LwF": {"alpha": 1.0, "temperature": 2.0},
-    "DER": {"mem_size": 20},
-    "AGEM": {"patterns_per_exp": 10},
-    "MIR": {"mem_size": 20, "subsample": 10, "batch_size_mem": 8},
-    "GDumb": {"mem_size": 20},
-    "MAS": {"verbose": False},
-    "ER_ACE": {"mem_size": 20},
-    "FromScratchTraining": {},
-}
 
 
 @pytest.mark.parametrize("name", BASELINES)
