@@ -122,6 +122,15 @@ class MIRPlugin(plugins.MIRPlugin):
         self.storage_policy.post_adapt(strategy, strategy.experience)
 
 
+class RWalkPlugin(plugins.RWalkPlugin):
+    """Avalanche takes the largest entry of every parameter, and our models' ``placeholder`` has none."""
+
+    def after_training_exp(self, strategy: SupervisedTemplate, *args: Any, **kwargs: Any) -> None:
+        for by_name in (self.checkpoint_scores, self.iter_importance):
+            by_name.pop("placeholder", None)
+        super().after_training_exp(strategy, *args, **kwargs)
+
+
 class LRSchedulerPlugin(plugins.LRSchedulerPlugin):
     """Avalanche starts the schedule again after each piece of an online stream, and calls each an epoch."""
 
@@ -158,7 +167,7 @@ def _online(strategy: SupervisedTemplate) -> Any:
 
 _MENDED = {
     cls.__base__: cls
-    for cls in (SynapticIntelligencePlugin, LwFPlugin, AGEMPlugin, MIRPlugin, LRSchedulerPlugin)
+    for cls in (SynapticIntelligencePlugin, LwFPlugin, AGEMPlugin, MIRPlugin, RWalkPlugin, LRSchedulerPlugin)
 }
 
 

@@ -1,6 +1,8 @@
 """What the loop has to know about Avalanche's plugins."""
 
 import contextlib
+import importlib.util
+import inspect
 import warnings
 from collections.abc import Iterator
 from typing import Any
@@ -10,7 +12,9 @@ from avalanche.training.plugins import AGEMPlugin, EarlyStoppingPlugin, Evaluati
 from avalanche.training.plugins.clock import Clock
 from avalanche.training.templates import SupervisedTemplate
 from avalanche.training.templates.base_sgd import PeriodicEval
+from torch.optim.lr_scheduler import MultiStepLR
 
+from crwn_avalanche.errors import CRWNError
 from crwn_avalanche.seam.streams import whole_of
 from crwn_avalanche.seam.template import listens
 
@@ -32,6 +36,28 @@ _RESUME = {
     *("ER_ACE", "FromScratchTraining", "Evaluation", "PeriodicEval", "Clock", "EarlyStopping", "LRScheduler"),
     *("Supervised", "SupervisedTemplate", "Base", "BaseSGD"),  # what a user's own class starts from
 }
+# By the file that defines them: plugins that reach into a network, which none of our models lets them.
+_NEEDS = {
+    "lfl": "a model of Avalanche's class BaseModel",
+    "feature_distillation": "a model of Avalanche's class FeatureExtractorModel",
+    "update_ncm": "a model of Avalanche's class TrainEvalModel. Use ClosedForm with the model NCM",
+    "update_fecam": "a model of Avalanche's class TrainEvalModel. Use ClosedForm with the model FeCAM",
+    "cope": "a network whose output is an embedding, where ours give logits",
+}
+
+
+def check_usable(plugin: Any, model: Any) -> None:
+    """Refuse at once what would otherwise fail after a task has been learned. A user's own model may do."""
+    package, _, file = type(plugin).__module__.rpartition(".")
+    if package != "avalanche.training.plugins":
+        return
+    need = _NEEDS.get(file) if type(model).__module__.startswith("crwn_avalanche.") else None
+    if file == "gem" and not importlib.util.find_spec("quadprog"):
+        need = "a solver: pip install quadprog"
+    if file == "bic" and "verbose" not in inspect.signature(MultiStepLR).parameters:
+        need = "an older torch, whose schedulers take the argument verbose"
+    if need:
+        raise CRWNError(f"{type(plugin).__name__} cannot run with {type(model).__name__}: it needs {need}")
 
 
 def is_observer(plugin: Any) -> bool:

@@ -30,6 +30,7 @@ from crwn_avalanche.recipes import Recipe
 from crwn_avalanche.seam.datasets import batches_of
 from crwn_avalanche.seam.mended_plugins import mend
 from crwn_avalanche.seam.plugins import (
+    check_usable,
     evaluate_at_end,
     forget_watched,
     is_observer,
@@ -366,6 +367,8 @@ class ContinualStrategy(ExperienceLoop):
         for part in (self, *plugins):
             mend(part)
         if len(plugins) != self._plugins_checked:
+            for plugin in plugins:
+                check_usable(plugin, self.model)
             self.parallel = choose_mode(self._wanted_parallel, self.model, plugins, self.fabric)
             self._plugins_checked = len(plugins)
 

@@ -241,3 +241,11 @@ def test_task_metrics_follow_pieces_in_avalanches_own_strategy():
 def test_joint_training_refuses_pieces():
     with pytest.raises(CRWNError, match="online stream"):
         crwn.MTL(model=MLP(12, 6), joint=True, evaluator=None).train(pieces(blobs().train_stream))
+
+
+def test_a_closed_form_model_ends_where_the_whole_experiences_take_it():
+    whole, online = (crwn.ClosedForm(model=crwn.SLDA(12, 6), evaluator=evaluator()) for _ in range(2))
+    whole.train(blobs().train_stream)
+    online.train(pieces(blobs().train_stream, 10))
+    x = blobs().data.test[1].inputs(torch.arange(12))
+    torch.testing.assert_close(online.model(x, 1), whole.model(x, 1), atol=1e-3, rtol=1e-3)
