@@ -103,21 +103,6 @@ class TaskStream:
         kept = {name: value[:count] for name in per_task if (value := getattr(self, name)) is not None}
         return dataclasses.replace(self, **kept)
 
-    def metadata(self, only: int | None = None) -> dict[str, Any]:
-        """What a model keeps of all tasks, or ``only`` of one label. Labels are text, as JSON's keys are."""
-        names: dict[str, str] = {}
-        classes: dict[str, set[int]] = {}
-        for label, name, task in zip(self.labels, self.task_names, self.train, strict=True):
-            if only in (None, label):
-                names.setdefault(str(label), name)
-                classes.setdefault(str(label), set()).update(task.targets.unique().tolist())
-        return {
-            "task_names": names,
-            "task_classes": {label: sorted(present) for label, present in classes.items()},
-            "class_names": list(self.class_names),
-            "preprocessing": self.preprocessing,
-        }
-
 
 def stratified_split(targets: Tensor, share: float, generator: torch.Generator) -> tuple[Tensor, Tensor]:
     """Rows to keep and rows to hold out, both in their old order. Each class keeps at least one row."""

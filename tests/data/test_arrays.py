@@ -75,7 +75,7 @@ def test_one_task_needs_no_list():
 def test_tasks_may_differ_in_classes_size_and_channels():
     benchmark = DatasetTasks({"z": (X, Y * 5), "a": (X[:8, :5, :5, 0], ["owl", "10"] * 4)})
     assert (benchmark.task_names, benchmark.class_names) == (["z", "a"], ["0", "5", "10", "owl"])
-    assert benchmark.data.metadata()["task_classes"] == {"0": [0, 1, 2], "1": [2, 3]}
+    assert [part.classes_in_this_experience for part in benchmark.train_stream] == [[0, 1, 2], [2, 3]]
     assert everything(benchmark.data.train[1]).shape == (6, 3, 6, 7)
 
 

@@ -40,12 +40,9 @@ def root(tmp_path):
 def test_tasks_and_classes_keep_their_names(root):
     data = FolderTasks(root).data
     assert (data.name, data.input_shape) == ("photos", (1, 6, 8))
-    assert data.metadata() == {
-        "task_names": {"0": "task 2", "1": "task 10"},
-        "class_names": ["cat", "dog", "train", "élan"],
-        "task_classes": {"0": [0, 3], "1": [0, 1, 2]},
-        "preprocessing": {"shape": [1, 6, 8], "mean": [0.1307], "std": [0.3081]},
-    }
+    assert (data.task_names, data.class_names) == (["task 2", "task 10"], ["cat", "dog", "train", "élan"])
+    assert [task.targets.unique().tolist() for task in data.train] == [[0, 3], [0, 1, 2]]
+    assert data.preprocessing == {"shape": [1, 6, 8], "mean": [0.1307], "std": [0.3081]}
     assert [len(task) for task in (*data.train, *data.test)] == [8, 12, 2, 3]
 
 
