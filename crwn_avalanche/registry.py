@@ -18,7 +18,7 @@ _HOMES = {
     "source": "data.sources",
 }
 _ENTRIES: dict[str, dict[str, Any]] = {kind: {} for kind in _HOMES}
-_FORMERLY: dict[Callable, Iterable, Mapping[str, Any]] = {}
+_FORMERLY: dict[Callable, Mapping[str, Any]] = {}
 
 
 def register(kind: str, name: str | None = None, *, formerly: Mapping[str, Any] = {}) -> Callable[[T], T]:

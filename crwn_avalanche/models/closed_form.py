@@ -55,21 +55,26 @@ class ClosedFormNet(SolvedModel):
         seed: int = 0,
         **options: Unpack[BackboneOptions],
     ) -> None:
-        given = {"units": units, "encoder": encoder, "ridge": ridge, "balance": balance, **options}
+        given: dict[str, Any] = {
+            "units": units,
+            "encoder": encoder,
+            "ridge": ridge,
+            "balance": balance,
+            **options,
+        }
         chosen = self.dependent_defaults({"expansion": expansion, **given})
         self.arguments |= chosen
         given |= chosen
-        units, encoder, self.ridge, self.balance = (
-            given.pop(key) for key in ("units", "encoder", "ridge", "balance")
-        )
+        self.ridge, self.balance = given.pop("ridge"), given.pop("balance")
+        name, units = given.pop("encoder"), given.pop("units")
         super().__init__(input_shape, num_classes, seed=seed, **given)
         regression.check_ridge(self.ridge)
         check_number("balance", self.balance, zero=True, below=2)
         units = count_units(self.feature_shape, expansion, units)
         # Solving holds four such matrices: the old sums, the new, the system and its factor.
         check_memory(f"the Gram matrix of {units:,} units", 4 * 8 * units**2)
-        self._add_encoder(encoder, units)
-        self.units, self.rough_products = self.size, encoder == "blocks"
+        self._add_encoder(name, units)
+        self.units, self.rough_products = self.size, name == "blocks"
         check_memory(
             f"the Gram matrix of {self.units:,} units", (4 + (self.ridge == "auto")) * 8 * self.units**2
         )

@@ -89,12 +89,12 @@ def _comparable(
     settings: dict[str, Any], other: dict[str, Any], strategy: "ContinualStrategy"
 ) -> dict[str, Any]:
     """Every argument that only the ``other`` settings have is added, with the value of the old behaviour."""
-    model = {**settings["model"], "network": None}  # a stored model brings its own
+    model: dict[str, Any] = {**settings["model"], "network": None}  # a stored model brings its own
     arguments = with_former_values(type(strategy.model), model["arguments"], other["model"]["arguments"])
     # A backbone's folder may have moved, and its weights are in the checkpoint.
     model["arguments"] = {**arguments, "backbone": Path(str(arguments.get("backbone"))).name}
     if model["router"] and other["model"]["router"]:
-        model["router"] = with_former_values(Router, dict(model["router"] or {}), other["model"]["router"])
+        model["router"] = with_former_values(Router, model["router"], other["model"]["router"])
     return {
         **settings,
         "model": model,
