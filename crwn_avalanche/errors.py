@@ -4,10 +4,11 @@ import difflib
 import json
 import math
 import numbers
-import os
 from collections.abc import Collection
 from pathlib import Path
 from typing import Any
+
+import psutil
 
 
 class CRWNError(ValueError):
@@ -46,10 +47,8 @@ def suggest(word: object, choices: Collection[str]) -> str:
 
 
 def memory_bytes() -> float:
-    """The machine's memory, or its container's limit. Infinite where the system does not tell."""
-    if not hasattr(os, "sysconf"):
-        return math.inf
-    total = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+    """The machine's memory, or its container's limit."""
+    total = psutil.virtual_memory().total
     limit = Path("/sys/fs/cgroup/memory.max")
     text = limit.read_text().strip() if limit.exists() else ""
     return min(total, int(text)) if text.isdigit() else total

@@ -1,7 +1,7 @@
 """Finding the command, and ending it with one line in place of a traceback."""
 
 import argparse
-import importlib
+import importlib.util
 import io
 import os
 import shlex
@@ -21,13 +21,24 @@ from crwn_avalanche.text import printable
 def main(argv: Sequence[str] | None = None) -> int:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="replace")  # a terminal without ° or ± must not end a run
+    _make_restartable()
     status = _reporting_errors(list(sys.argv[1:] if argv is None else argv))
-    if status and "LOCAL_RANK" in os.environ:
+    if status and _local_rank() is not None:
         # An orderly exit would close the process group, which can wait for ever on ranks that are gone.
         sys.stdout.flush()
         sys.stderr.flush()
         os._exit(status)
     return status
+
+
+def _make_restartable() -> None:
+    """Lightning starts its other processes with ``python -m`` and the name of the main module, if it has one.
+
+    On Windows ``crwn.exe`` is a zip archive, whose main module is called ``__main__`` and cannot be found again.
+    """
+    program = sys.modules["__main__"]
+    if getattr(program.__spec__, "name", None) == "__main__" and Path(sys.argv[0]).stem == "crwn":
+        program.__spec__ = importlib.util.find_spec("crwn_avalanche.__main__")
 
 
 def _reporting_errors(argv: list[str]) -> int:
@@ -85,7 +96,14 @@ def parse(argv: list[str]) -> argparse.Namespace:
 
 def _speaks() -> bool:
     """On each machine, one process speaks for all."""
-    return os.environ.get("LOCAL_RANK", "0") == "0"
+    return _local_rank() in (None, "0")
+
+
+def _local_rank() -> str | None:
+    """None for a process that runs alone. SLURM also numbers tasks that have nothing to do with each other."""
+    distributed = sys.modules.get("torch.distributed")
+    joined = distributed is not None and distributed.is_available() and distributed.is_initialized()
+    return os.environ.get("LOCAL_RANK", os.environ.get("SLURM_LOCALID") if joined else None)
 
 
 def _show_warning(message: Warning | str, *details: Any, **more: Any) -> None:

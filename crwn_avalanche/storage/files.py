@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import warnings
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -18,7 +19,15 @@ def write_atomically(path: Path, content: bytes | str) -> None:
             file.write(content.encode(errors="backslashreplace") if isinstance(content, str) else content)
             file.flush()
             os.fsync(file.fileno())
-        partial.replace(path)
+        try:
+            partial.replace(path)
+        except PermissionError:
+            # On Windows a spreadsheet locks the file that it shows. Every CSV only repeats what JSON holds.
+            if path.suffix != ".csv":
+                raise
+            warnings.warn(
+                f"{path} is open in another program, so it was not brought up to date", stacklevel=2
+            )
     finally:
         partial.unlink(missing_ok=True)
 
