@@ -24,13 +24,16 @@ def seeded(seed: int, device: torch.device | None = None) -> Iterator[None]:
     """Seed the global generators, which plugins and transforms draw from, and put them back afterwards."""
     gpu = getattr(torch, device.type) if device is not None and device.type in ("cuda", "mps") else None
     python_state, numpy_state, cpu_state = random.getstate(), np.random.get_state(), torch.get_rng_state()
-    gpu_state = gpu and gpu.get_rng_state(device)
+    which = (
+        [device] if gpu is torch.cuda else []
+    )  # Apple has one device, and older torch takes no argument for it
+    gpu_state = gpu and gpu.get_rng_state(*which)
     try:
         random.seed(seed)
         np.random.seed(seed % 2**32)
         torch.default_generator.manual_seed(seed)
         if gpu:
-            with torch.cuda.device(device) if gpu is torch.cuda else nullcontext():
+            with torch.cuda.device(device) if which else nullcontext():
                 gpu.manual_seed(seed)
         yield
     finally:
@@ -38,7 +41,7 @@ def seeded(seed: int, device: torch.device | None = None) -> Iterator[None]:
         np.random.set_state(numpy_state)
         torch.set_rng_state(cpu_state)
         if gpu:
-            gpu.set_rng_state(gpu_state, device)
+            gpu.set_rng_state(gpu_state, *which)
 
 
 @contextmanager

@@ -21,7 +21,7 @@ T = TypeVar("T")
 _PRECISIONS = {"32": "32-true", "32-true": "32-true", "bf16": "bf16-mixed", "bf16-mixed": "bf16-mixed"}
 # gloo and NCCL raise a plain RuntimeError for everything, so only the words tell a lost peer from other faults.
 _PEER_GONE = re.compile(
-    r"(closed|reset) by (remote )?(peer|host)|broken pipe|socket (unexpectedly )?closed|remote process exited",
+    r"(closed|reset) by (peer|(the )?remote host)|broken pipe|socket (unexpectedly )?closed|remote process exited",
     re.IGNORECASE,
 )
 _GROUPS: weakref.WeakValueDictionary[str, Any] = weakref.WeakValueDictionary()  # torch owns them

@@ -45,7 +45,7 @@ def seconds(model, way, experience):
 
 
 def main():
-    experience = crwn.RotationMNIST(1, sample=True, validation_size=0.6).train_stream[0]
+    experience = crwn.RotationMNIST(1, sample=True, validation_size=0.85).train_stream[0]
     shares = {}
     for name, model in MODELS.items():
         rounds = [{way: seconds(model, WAYS[way], experience) for way in WAYS} for _ in range(ROUNDS)]

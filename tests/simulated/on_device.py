@@ -238,6 +238,9 @@ def test_the_commands(photos, capsys):
     there, here = results_of(Path("there")), results_of(Path("here"))
     assert there["hardware"]["device"] == "simulated" and there["accuracy_matrix"] == here["accuracy_matrix"]
     assert Path("there/report.html").exists()
+    command("compare", file, "--out=compared", "--accelerator=simulated", "--report=false")
+    assert results_of(Path("compared/fly/seed-0"))["accuracy_matrix"] == here["accuracy_matrix"]
+    capsys.readouterr()
     command("predict", "there", "photos/a/x", "--format=csv")
     assert capsys.readouterr().out.count(".png") == 12
     command("learn", "there", "photos/a", "--task=c", "--out=grown")

@@ -21,8 +21,9 @@ from avalanche.training.plugins import EarlyStoppingPlugin
 from support import blobs, evaluator, learn
 from torch.utils.data import TensorDataset
 
-from crwn_avalanche import CRWN, MLP, FlyNet, ICaRL, ICaRLNet, Recipe
+from crwn_avalanche import CRWN, MLP, CRWNError, FlyNet, ICaRL, ICaRLNet, Recipe
 from crwn_avalanche.benchmarks.stream import Benchmark
+from crwn_avalanche.recipes import RULED_OUT
 
 pytestmark = pytest.mark.filterwarnings("ignore:A second experience", "error:This state")
 
@@ -132,6 +133,14 @@ def by_class():
 def test_streams_that_do_not_know_their_benchmark_have_a_scenario_too(make, model, scenario):
     strategy = build(model(12, 6))
     assert learn(strategy, make())["forgetting"] is not None and strategy.scenario == scenario
+
+
+def test_a_scenario_that_is_asked_for_binds_such_a_stream():
+    strategy = build(scenario="task")
+    strategy.train(task_incremental_benchmark(by_class(), reset_task_labels=True).train_stream)
+    assert (strategy.model(X, 1) > RULED_OUT).all(0).tolist() == [False, False, True, True, False, False]
+    with pytest.raises(CRWNError, match="no task labels"):
+        build(scenario="task").train(by_class().train_stream)
 
 
 def stopping():
