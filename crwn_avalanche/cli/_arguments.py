@@ -7,7 +7,7 @@ from crwn_avalanche.errors import CRWNError
 from crwn_avalanche.paths import user_path
 
 _COMMON_KEYS = {
-    "data_root": ("DIR", "a folder that holds MNIST/raw (default: download to the cache folder)"),
+    "data_root": ("DIR", "where MNIST/raw or a named data set lies (default: download to the cache)"),
     "seed": ("N", "decides the fixed weights, the contexts' start and the order of examples"),
     "tasks": ("N", "keep the first N tasks"),
     "evaluate": ("WHICH", "after each task: all, seen (default), or current with a final pass"),

@@ -3,19 +3,32 @@
 import textwrap
 from argparse import Namespace
 
+from crwn_avalanche.errors import CRWNError
 from crwn_avalanche.records.config import shipped_names
 from crwn_avalanche.registry import registered
 
 
 def execute(args: Namespace) -> None:
+    from crwn_avalanche.data.sources.named import NAMES
     from crwn_avalanche.records.sections import choices
 
     for title, names in {
         "configs": shipped_names(),
-        "strategies": sorted(choices("strategy")),
+        "strategies": sorted(name for name, cls in choices("strategy").items() if _can_run(cls)),
         "plugins": sorted(choices("plugin")),
-        **{f"{kind}s": registered(kind) for kind in ("model", "encoder", "benchmark", "source")},
+        **{f"{kind}s": registered(kind) for kind in ("model", "encoder", "benchmark")},
+        "data sets": NAMES,
+        "kinds of sources": registered("source"),
     }.items():
         print(
             f"{title}:\n{textwrap.indent(textwrap.fill(', '.join(names), 100, break_on_hyphens=False), '  ')}"
         )
+
+
+def _can_run(strategy: type) -> bool:
+    from crwn_avalanche.seam.mended_strategies import mended
+
+    try:
+        return bool(mended(strategy))
+    except CRWNError:
+        return False

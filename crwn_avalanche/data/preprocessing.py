@@ -49,12 +49,6 @@ class Preprocessing:
         shape, mean, std = (tuple(stored[key]) for key in ("shape", "mean", "std"))
         return cls(shape, mean, std, stored.get("pixels", True))
 
-    @classmethod
-    def of_model(cls, model: Any) -> "Preprocessing":
-        """What the model's data went through; nothing, if it learned from a stream that did not say."""
-        stored = model.metadata.get("preprocessing")
-        return cls.from_json(stored) if stored else cls(model.input_shape, pixels=False)
-
     def to_json(self) -> dict[str, Any]:
         stored = {"shape": list(self.shape), "mean": list(self.mean), "std": list(self.std)}
         return stored if self.pixels else {**stored, "pixels": False}

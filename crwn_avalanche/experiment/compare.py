@@ -1,5 +1,6 @@
 """Several configs over several seeds."""
 
+import shlex
 import subprocess
 import sys
 import tempfile
@@ -131,6 +132,8 @@ def _show(folder: Path) -> None:
     rows = summarize(folder)
     tables.write_tables(folder, rows)
     header, body = tables.table_cells(rows)
-    print_table([title.replace(" ", "\n", 1) for title in header], body)
-    say(*tables.table_notes(rows))
-    say(f"Tables: {folder / 'table'}.csv, .md, .tex, and seeds.csv. Curves: tensorboard --logdir {folder}")
+    print_table([title.replace(" ", "\n", 1) for title in header], body, 1 + ("data" in header))
+    say(*tables.table_notes(rows), *tables.legend(rows))
+    quoted = shlex.quote(str(folder))
+    say(f"Tables: {folder / 'table'}.csv, .md, .tex, and seeds.csv. Curves: tensorboard --logdir {quoted}")
+    say(f"Figures: crwn report {quoted}")

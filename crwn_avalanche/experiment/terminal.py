@@ -49,6 +49,10 @@ def progress_bar(name: str, tasks: int, done: int) -> Iterator[Callable[[int, fl
 
 def print_results(results: dict[str, Any]) -> None:
     data = results["data"]
+    by_task = [
+        ("parameters a task", amount(results["parameters_per_task"])),
+        ("bytes a task", amount(results["bytes_per_task"])),
+    ]
     rows = [
         ("data", f"{data['name']}, {counted(data['tasks'], 'task')}, {data['split']} split"),
         ("scenario", results["scenario"]),
@@ -58,8 +62,7 @@ def print_results(results: dict[str, Any]) -> None:
         ("learning accuracy, %", percent(results["learning_accuracy"])),
         ("forgetting, points", percent(results["forgetting"])),
         *([("published, %", f"{results['published']:.2f}")] if results["published"] else []),
-        ("parameters a task", amount(results["parameters_per_task"])),
-        ("bytes a task", amount(results["bytes_per_task"])),
+        *(by_task if results["bytes_per_task"] else []),
         ("memory, bytes", amount(results["memory_bytes"])),
         *([("encoding, s", f"{results['encode_seconds']:.1f}")] if results["backbone"] else []),
         ("training, s", f"{results['train_seconds']:.1f}"),

@@ -10,16 +10,14 @@ from typing import Any
 from crwn_avalanche.errors import CRWNError
 from crwn_avalanche.records.results import read_results
 from crwn_avalanche.storage.files import read_json, unless_damaged, write_json
-from crwn_avalanche.text import (
-    counted,
-)
+from crwn_avalanche.text import counted
 
 FORMAT_VERSION = 1
 # What the seeds of one config must share to be averaged. Their examples are compared before they are run.
 _SHARED: dict[str, Callable[[dict[str, Any]], Any]] = {
     "its number of tasks": lambda run: run["data"]["tasks"],
     "its scenario": lambda run: run["scenario"] if run.get("scenario_enforced") else None,
-    "its backbone": lambda run: run.get("backbone"),
+    "its backbone": lambda run: run["backbone"],
 }
 
 
@@ -92,13 +90,17 @@ def summarize(folder: Path) -> list[Row]:
 
 def _alike(row: Row) -> list[Row]:
     """The row, or one for each kind of run if its seeds do not belong together."""
-    apart = [what for what, value in _SHARED.items() if any(value(r) != value(row.runs[0]) for r in row.runs)]
+    # Older results do not record their backbone, but a seed is added only with the same one in its config.
+    backbone = next((run["backbone"] for run in row.runs if "backbone" in run), None)
+    kinds = [
+        {what: value({"backbone": backbone} | run) for what, value in _SHARED.items()} for run in row.runs
+    ]
+    apart = [what for what in _SHARED if any(kind[what] != kinds[0][what] for kind in kinds)]
     if not apart:
         return [row]
     parts: dict[str, Row] = {}
-    for run, folder in zip(row.runs, row.folders, strict=True):
-        kind = str([value(run) for value in _SHARED.values()])
-        part = parts.setdefault(kind, Row(row.name, apart=" and ".join(apart)))
+    for run, folder, kind in zip(row.runs, row.folders, kinds, strict=True):
+        part = parts.setdefault(str(kind), Row(row.name, apart=" and ".join(apart)))
         part.runs.append(run)
         part.folders.append(folder)
     for part in parts.values():

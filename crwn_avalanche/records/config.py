@@ -23,6 +23,8 @@ _MISPLACED = {
     "backbone": "model.backbone",
     "encoder": "model.encoder",
 }
+# Two ways to say one thing: a flag for either replaces what the file says.
+_RIVALS = (("recipe.steps", "recipe.epochs"), ("data.class_order", "data.order_seed"))
 
 _PACKAGE = Path(__file__).parent.parent
 # Inside the package once it is installed, beside it in a checkout.
@@ -173,8 +175,7 @@ def _override(values: dict[str, Any], key: str, text: Flag) -> None:
         if not isinstance(values.get(parent), dict):
             values[parent] = {}
         values = values[parent]
-    if parents == ["recipe"] and last in ("steps", "epochs"):
-        other = "steps" if last == "epochs" else "epochs"
-        if not isinstance(values.get(other), Flag):
+    for rival in next((pair for pair in _RIVALS if key in pair), ()):
+        if not isinstance(values.get(other := rival.split(".")[1]), Flag):
             values.pop(other, None)
     values[last] = parse_yaml(str(text), key) if len(parents) > 1 else text  # no parameter tells its type

@@ -145,6 +145,12 @@ def build_benchmark(config: Config, *, download: bool = True) -> Benchmark | For
     if config.tasks and config.tasks > benchmark.n_experiences:
         more = " Set data.n_experiences for more." if "n_experiences" in arguments else ""
         raise CRWNError(f"tasks is {config.tasks}, but the data has {benchmark.n_experiences}.{more}")
+    for split in ("train", config.split):
+        for task, examples in zip(benchmark.task_names, getattr(benchmark.data, split), strict=True):
+            if not len(examples):
+                raise CRWNError(
+                    f"the task {task!r} has no examples: the {split} data has none of its classes"
+                )
     return benchmark
 
 

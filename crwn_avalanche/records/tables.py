@@ -14,10 +14,9 @@ _COSTS = {
     "parameters_per_task": "parameters a task",
     "bytes_per_task": "bytes a task",
     "shared_bytes": "shared bytes",
-    "train_seconds": "training s",
 }
 # The columns of table.csv keep their places, so later measures come after the earlier ones.
-_EARLIER = ("learning_accuracy", "forgetting", *_COSTS)
+_EARLIER = ("learning_accuracy", "forgetting", *_COSTS, "train_seconds")
 _LATER = (
     *("final_accuracy", "average_incremental_accuracy", "backward_transfer", "forward_transfer"),
     *("memory_bytes", "encode_seconds"),
@@ -44,6 +43,27 @@ def table_notes(rows: list[Row]) -> list[str]:
     return [note for note in (protocol.caption(rows), *protocol.cautions(rows)) if note]
 
 
+def legend(rows: list[Row]) -> list[str]:
+    """What a reader of the table alone would misread."""
+    sentences = []
+    if any(len(row.runs) > 1 for row in rows):
+        sentences.append("± is the sample deviation over seeds.")
+    if any(gap is not None for gap, _ in from_best(rows)):
+        sentences.append("The difference from the best is in points, and paired by seed.")
+    if any(
+        run.get("forward_transfer") is not None
+        and run.get("scenario") == "class"
+        and run["scenario_enforced"]
+        for row in rows
+        for run in row.runs
+    ):
+        sentences.append(
+            "In the class scenario a class cannot be the answer before it is learned, so forward transfer shows "
+            "only the untrained model's luck."
+        )
+    return [" ".join(sentences)] if sentences else []
+
+
 def table_cells(rows: list[Row]) -> tuple[list[str], list[list[str]]]:
     """The header and the body. A column that would be empty throughout is left out."""
 
@@ -53,6 +73,8 @@ def table_cells(rows: list[Row]) -> tuple[list[str], list[list[str]]]:
     def points(key: str) -> list[str]:
         return [percent(row.mean(key)) for row in rows]
 
+    # Where no method stores anything for a task, memory says it all, and without the backbone's bytes.
+    by_task = any(row.mean("bytes_per_task") or not row.mean("memory_bytes") for row in rows if row.runs)
     columns = {
         "run": [row.name for row in rows],
         "data": [label or MISSING for label in data_labels(rows)] if protocol.has_mixed_data(rows) else [],
@@ -68,14 +90,15 @@ def table_cells(rows: list[Row]) -> tuple[list[str], list[list[str]]]:
         "backward transfer": points("backward_transfer"),
         "forward transfer": points("forward_transfer"),
         "memory bytes": [amount(row.mean("memory_bytes")) for row in rows],
-        **{title: [amount(row.mean(key)) for row in rows] for key, title in _COSTS.items()},
+        **{title: [amount(row.mean(key)) for row in rows] for key, title in _COSTS.items() if by_task},
+        "training s": [MISSING if (s := row.mean("train_seconds")) is None else f"{s:,.1f}" for row in rows],
     }
     shown = {title: cells for title, cells in columns.items() if title == "run" or set(cells) - {MISSING}}
     return list(shown), [list(cells) for cells in zip(*shown.values(), strict=True)]
 
 
 def write_tables(folder: Path, rows: list[Row]) -> None:
-    (header, body), notes = table_cells(rows), table_notes(rows)
+    (header, body), notes = table_cells(rows), [*table_notes(rows), *legend(rows)]
     texts = 1 + ("data" in header)
     numbers = len(header) - texts
 

@@ -12,7 +12,7 @@ from crwn_avalanche import analysis
 from crwn_avalanche.errors import NotApplicable
 from crwn_avalanche.records import protocol
 from crwn_avalanche.records.comparison import Row, summarize
-from crwn_avalanche.records.tables import table_cells
+from crwn_avalanche.records.tables import legend, table_cells
 from crwn_avalanche.report import geometry
 from crwn_avalanche.report.gallery import Gallery, Page, Section
 from crwn_avalanche.report.run import classes_cards, cost_cards, curves_card, mean_so_far, run_page
@@ -27,7 +27,7 @@ def comparison_page(folder: Path, files: dict[str, bytes]) -> Page:
     header, body = table_cells(rows)
     finished = [row for row in rows if row.runs]
     runs = counted(sum(len(row.runs) for row in rows), "finished run")
-    subtitle = f"{counted(len(rows), 'method')} · {runs}. {protocol.caption(rows)}"
+    subtitle = " ".join([f"{counted(len(rows), 'method')} · {runs}.", protocol.caption(rows), *legend(rows)])
     page = Page("Comparison", subtitle, warnings=list(protocol.cautions(rows)))
     page.table = [header, *body]
     if not finished:

@@ -8,6 +8,7 @@ import numpy as np
 from crwn_avalanche import analysis
 from crwn_avalanche.analysis import views
 from crwn_avalanche.analysis.examples import by_task, training_data
+from crwn_avalanche.errors import NotApplicable
 from crwn_avalanche.models.abilities import Represents
 from crwn_avalanche.models.base import ContinualModel
 from crwn_avalanche.report import choices, geometry
@@ -136,6 +137,8 @@ def _similarity(section: Section, run: StoredRun, gallery: Gallery) -> None:
         section.cards.append(gallery.card(f"{by}_similarity", figure, numbers, f"{guide} {source}", finding))
 
     with section.unless_inapplicable("No separation by task"):
+        if len(known) == 1 < len(data.task_names):
+            raise NotApplicable("the tasks all have one label, so the model does not tell them apart")
         result = analysis.task_similarity(model, data, **options)
         more = ""
         with section.unless_inapplicable("No control"):

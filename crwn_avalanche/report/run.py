@@ -149,7 +149,8 @@ def _curves(run: StoredRun, gallery: Gallery) -> Card:
 
 def _loss(run: StoredRun, gallery: Gallery) -> list[Card]:
     losses = np.array(run.results.get("train_loss") or [], dtype=float)
-    if not np.isfinite(losses).any():
+    # A closed-form learner's loss is that of the model before the task, which says nothing of its fit.
+    if not np.isfinite(losses).any() or run.results.get("budget", {}) is None:
         return []
     guide = "One value for each task. A task that stands out was harder to fit than the others."
     return [curves_card("train_loss", {"loss": losses}, "Training loss", guide, gallery, percent=False)]

@@ -153,3 +153,26 @@ def test_the_feature_store_is_listed_and_cleared(crwn, monkeypatch, tmp_path):
     assert [store.path.exists() for store in stores] == [False, True, True]
     assert crwn("features", "--clear") == (0, "Removed 2 parts of the feature store.\n")
     assert not any(store.path.exists() for store in stores)
+
+
+def test_a_task_without_test_examples_is_named_before_training(crwn):
+    x, y = np.random.default_rng(0).random((40, 8), dtype="float32"), np.arange(40)
+    np.savez("lacking.npz", x_train=x, y_train=y % 4, x_test=x, y_test=y % 2)
+    data = {"name": "SplitClasses", "source": "lacking.npz", "n_experiences": 2}
+    status, printed = crwn("run", write_config("a", strategy="Naive", data=data), "--out", "a")
+    assert status == 1 and "the task '2, 3' has no examples: the test data" in printed
+    assert not Path("a").exists()
+
+
+def test_the_list_names_data_sets_and_no_strategy_that_is_refused(crwn):
+    names = crwn("list")[1].replace(",", " ").split()
+    assert {"CIFAR100", "ICaRL", "DER"} <= set(names) and not {"AR1", "JointTraining"} & set(names)
+
+
+def test_the_page_of_a_closed_form_run_claims_no_loss_and_no_single_task(crwn):
+    write_classes()
+    config = write_config("a", strategy="ClosedForm", recipe={}, model=SOLVED, report=True, tasks=2)
+    status, printed = crwn("run", config, "--out", "a")
+    assert status == 0 and "bytes a task" not in printed
+    page = Path("a/report.html").read_text(encoding="utf-8")
+    assert "Training loss" not in page and "the tasks all have one label" in page

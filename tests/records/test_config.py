@@ -206,3 +206,16 @@ def test_the_papers_table_has_13_rows():
 def test_the_subpackages_come_with_the_package():
     code = "import crwn_avalanche as crwn; print(crwn.analysis.phylogeny.__name__)"
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "phylogeny"
+
+
+@pytest.mark.parametrize(
+    ("in_file", "flags", "expected"),
+    [
+        ("order_seed: 3", {"data.class_order": "[1, 0]"}, ([1, 0], None)),
+        ("class_order: [1, 0]", {"data.order_seed": "3"}, (None, 3)),
+        ("order_seed: 3", {"data.order_seed": "4", "data.class_order": "[1, 0]"}, ([1, 0], 4)),
+    ],
+)
+def test_a_flag_for_the_class_order_replaces_the_files(tmp_path, in_file, flags, expected):
+    data = read(tmp_path, f"data: {{name: SplitClasses, source: CIFAR10, {in_file}}}", **flags)["data"]
+    assert (data["class_order"], data["order_seed"]) == expected

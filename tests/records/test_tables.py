@@ -94,9 +94,32 @@ def test_older_results_tabulate_beside_newer_ones(tmp_path):
     ],
 )
 def test_seeds_that_do_not_belong_together_are_not_averaged(tmp_path, change):
-    table, notes = tabulate(tmp_path, ("a", 0, 0.2, {}), ("a", 1, 0.9, change))
+    table, notes = tabulate(tmp_path, ("a", 0, 0.2, {"backbone": None}), ("a", 1, 0.9, change))
     assert {name: row["final %"] for name, row in table.items()} == {
         "a (seed 0)": "20.00",
         "a (seed 1)": "90.00",
     }
     assert "not averaged" in notes[-1]
+
+
+def test_a_seed_joins_older_ones_that_did_not_record_their_backbone(tmp_path):
+    table, _ = tabulate(tmp_path, ("a", 0, 0.2, {}), ("a", 1, 0.4, {"backbone": PROTOCOL["backbone"]}))
+    assert table["a"]["final %"] == "30.00 ± 14.14"
+
+
+@pytest.mark.parametrize("task_bytes", [0, 8])
+def test_storage_by_task_is_shown_only_if_a_method_has_any(tmp_path, task_bytes):
+    costs = PROTOCOL | {"bytes_per_task": 0, "shared_bytes": 10**8, "train_seconds": 0.31}
+    table, _ = tabulate(tmp_path, ("a", 0, 0.2, costs), ("b", 0, 0.4, costs | {"bytes_per_task": task_bytes}))
+    assert ("shared bytes" in table["a"]) == ("bytes a task" in table["a"]) == bool(task_bytes)
+    assert table["a"]["training s"] == "0.3"
+    assert float(read_csv(tmp_path / "table.csv")[0]["shared_bytes"]) == 10**8
+
+
+@pytest.mark.parametrize(("scenario", "seeds"), [("class", 1), ("task", 2)])
+def test_the_table_says_how_to_read_it(tmp_path, scenario, seeds):
+    keys = PROTOCOL | {"scenario": scenario, "forward_transfer": -0.1}
+    tabulate(tmp_path, *((name, seed, 0.5, keys) for name in "ab" for seed in range(seeds)))
+    text = (tmp_path / "table.md").read_text(encoding="utf-8")
+    assert ("deviation over seeds" in text) == ("paired by seed" in text) == (seeds > 1)
+    assert ("untrained model's luck" in text) == (scenario == "class")
