@@ -4,6 +4,7 @@ import sys
 from pathlib import Path
 
 import pytest
+from networks import timm_folder
 from typing_extensions import TypedDict, Unpack
 
 from crwn_avalanche import MLP, CRWNError
@@ -191,11 +192,15 @@ def test_errors_name_the_cause(tmp_path, content, cause):
 
 
 @pytest.mark.parametrize("name", shipped_names())
-def test_every_shipped_config_builds(name, tiny_root):
-    config = read_config(SHIPPED / f"{name}.yaml", {} if name == "sample" else {"data_root": str(tiny_root)})
-    run = Run(config)
+def test_every_shipped_config_builds(name, tiny_root, tmp_path):
+    flags = {} if name == "sample" else {"data_root": str(tiny_root)}
+    if name.startswith("cifar100/"):  # neither the data nor the network may be fetched
+        timm_folder(tmp_path)
+        flags = {"data.source": str(tiny_root), "model.backbone": str(tmp_path), "model.backbone_size": "32"}
+        flags |= {"model.units": "200"} if name in ("cifar100/ranpac", "cifar100/crwn") else {}
+    run = Run(read_config(SHIPPED / f"{name}.yaml", flags))
     assert build.build_strategy(run.config, run.model).model is run.model
-    assert bool(run.config.data["sample"]) == (name == "sample")
+    assert bool(run.config.data.get("sample")) == (name == "sample")
 
 
 def test_the_papers_table_has_13_rows():
