@@ -14,7 +14,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from crwn_avalanche.data.preprocessing import Preprocessing, resize
+from crwn_avalanche.data.preprocessing import resize
 from crwn_avalanche.errors import CRWNError
 from crwn_avalanche.models.base import ContinualModel
 from crwn_avalanche.models.tasks import TaskState
@@ -37,7 +37,7 @@ class _Graph(nn.Module):
         self.model = copy.deepcopy(model, light).cpu().float().eval()
         self.model.router = self.model.router if routed else None
         self.takes_task = self.model.takes_task_labels
-        self.preprocessing = model.catalog.preprocessing or Preprocessing(model.input_shape, pixels=False)
+        self.preprocessing = model.catalog.inputs
         self.register_buffer("absent", model.catalog.absent(None))
         if not self.takes_task:
             return
@@ -123,19 +123,20 @@ def _convert(model: ContinualModel, routed: bool) -> Any:
             verbose=False,
         )
     proto = program.model_proto
-    for node in proto.graph.node:
-        del node.metadata_props[:]  # stack traces, with the paths of the machine that exported
+    for part in (proto.graph, *proto.graph.node):
+        del part.metadata_props[:]  # names of tensors that were left out, and stack traces with local paths
     tasks = [
         {"label": label, "name": model.catalog.name(label), "class_names": model.catalog.class_names(label)}
         for label in model.task_labels
     ]
+    calibration = model.catalog.calibration
     description = {
         "format_version": FORMAT_VERSION,
         "tasks": tasks,
         "class_names": model.catalog.class_names(next(iter(model.task_labels), None))
         if model.catalog.shares_classes
         else None,
-        "unknown_below": calibration.floor if (calibration := model.catalog.calibration) else None,
+        "unknown_below": calibration.floor if calibration and calibration.flags and not routed else None,
         "preprocessing": graph.preprocessing.to_json(),
     }
     proto.metadata_props.add(key="crwn", value=json.dumps(description))

@@ -105,3 +105,10 @@ def test_what_cannot_be_exported(tmp_path, monkeypatch):
     with pytest.raises(CRWNError, match=r"pip install onnx"):
         export_onnx(make(), tmp_path / "a.onnx")
     assert not list(tmp_path.iterdir())
+
+
+def test_no_floor_is_published_before_it_rests_on_enough_examples(tmp_path):
+    model = crwn.NCM(4, 2)
+    model.partial_fit(torch.eye(4).repeat(3, 1), torch.arange(12) % 2)
+    about = json.loads(exported(model, tmp_path).get_modelmeta().custom_metadata_map["crwn"])
+    assert model.catalog.calibration is not None and about["unknown_below"] is None

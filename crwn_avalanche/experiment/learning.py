@@ -15,6 +15,7 @@ from crwn_avalanche.data.tasks import TaskData
 from crwn_avalanche.errors import CRWNError, NotApplicable, check_memory
 from crwn_avalanche.models.backbone import cores
 from crwn_avalanche.models.base import ContinualModel
+from crwn_avalanche.models.catalog import Task
 from crwn_avalanche.models.features import encode_all
 from crwn_avalanche.models.solved import SolvedModel
 from crwn_avalanche.models.sums import Portion
@@ -88,12 +89,12 @@ def learn(
                 raise CRWNError(
                     f"{folder} holds a run, or a model not grown from {model}: choose another --out"
                 )
+            origin = document.get("grown_from", origin)
         grown = build_model(document["model"])
         restore_model(grown, document["model"], source)
         recipe = document.get("recipe") or document.get("settings", {}).get("recipe")
         lesson = _teach(grown.eval(), user_path(images), task, choose_again, recipe and Recipe(**recipe))
-        about = {"grown_from": document.get("grown_from", origin), "recipe": recipe}
-        target.commit({"model": store_model(grown, target), **about})
+        target.commit({"model": store_model(grown, target), "grown_from": origin, "recipe": recipe})
     return lesson
 
 
@@ -120,7 +121,7 @@ def _teach(
         )
     x, classes = _read(folder, preprocessing)
     numbers = image_numbers(preprocessing.normalise(x))
-    rows = _first_of_each(numbers, classes, set() if task else set(model.images.tolist()))
+    rows = _first_of_each(numbers, classes, set() if task else set(model.image_digests.tolist()))
     skipped, x, classes = len(classes) - len(rows), x[rows], [classes[row] for row in rows]
     counts = {name: classes.count(name) for name in sorted(set(classes), key=natural_key)}
     known = set(map(model.catalog.class_names(None).__getitem__, _outputs_in_use(model)))
@@ -195,9 +196,10 @@ def _add_examples(
         portion = Portion(lambda rows: features[rows].to(model.device), labels)
         accuracy = model.solve(model.sums_of(portion, torch.arange(len(labels))), portion, choose)
     catalog.common_names = names
-    model.add_task(label := next(reversed(model.task_labels), 0))
-    seen = {*(catalog[label].classes or _outputs_in_use(model)), *labels.tolist()}
-    catalog.enter(dataclasses.replace(catalog[label], classes=sorted(seen)))
+    if not model.tasks:
+        model.add_task(0)
+        catalog.enter(Task(0, classes=_outputs_in_use(model)))
+    catalog.add_classes(labels.unique().tolist())
     return accuracy
 
 
@@ -227,6 +229,7 @@ def _add_task(
         "mean": preprocessing.mean,
         "std": preprocessing.std,
         "size": preprocessing.shape[1:],
+        "channels": preprocessing.shape[0],
     }
     data = DatasetTasks(
         {task: (x, classes)}, class_names=names, channels_last=False, max_value=1, **options

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from crwn_avalanche.data.images import find_files, read_image
-from crwn_avalanche.data.preprocessing import Preprocessing, conform
+from crwn_avalanche.data.preprocessing import conform
 from crwn_avalanche.errors import CRWNError
 from crwn_avalanche.models.abilities import InfersTask
 from crwn_avalanche.models.base import ContinualModel
@@ -50,7 +50,7 @@ def predict(
     Args:
         task: A name or a label. Without it a task is chosen for each image: see ``Prediction.task_from``.
     """
-    preprocessing = model.catalog.preprocessing or Preprocessing(model.input_shape, pixels=False)
+    preprocessing = model.catalog.inputs
     if not preprocessing.takes_images:
         raise CRWNError(
             "the model does not say how an image file becomes its input: it learned from features, from "
@@ -120,7 +120,7 @@ def _answers(
             model.encode(x), torch.tensor(labels) if model.needs_task_labels else None
         ).cpu()
         logits = logits.masked_fill(torch.stack([model.catalog.absent(each) for each in labels]), -math.inf)
-    if calibration := model.catalog.calibration:
+    if (calibration := model.catalog.calibration) and source != "router":  # a router's logits are no scores
         unknown = calibration.is_unknown(logits).tolist()
     confidences, classes = model.catalog.probabilities(logits.float()).max(1)
     for each, best, confidence, flag in zip(

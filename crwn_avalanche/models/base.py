@@ -46,8 +46,8 @@ class ContinualModel(TaskModule):
         default_recipe: How the method is trained unless the user says otherwise.
         arguments: What the constructor was given, from which a checkpoint builds the model again.
         metadata: The ``catalog`` as JSON values; stored with the model.
-        images: A digest of 64 bits of each image that a closed-form model has learned, so that none counts twice.
-        held: The parameters that are kept still while other tasks train.
+        image_digests: 64 bits for each image that a closed-form model has learned, so that none counts twice.
+        held_parameters: Those that are kept still while other tasks train.
         router: What names the task when no label is given, if anything does.
     """
 
@@ -91,8 +91,8 @@ class ContinualModel(TaskModule):
         self.seed = seed
         self.metadata: dict[str, Any] = {}
         self.router: Router | None = None
-        self.images = torch.empty(0, dtype=torch.int64)
-        self.held: list[Tensor] = []
+        self.image_digests = torch.empty(0, dtype=torch.int64)
+        self.held_parameters: list[Tensor] = []
         # torch refuses an optimiser without parameters, and users build theirs before the first task.
         self.placeholder = nn.Parameter(torch.empty(0), requires_grad=False)
         options = backbone_size, backbone_crop, backbone_output, backbone_precision
@@ -181,7 +181,7 @@ class ContinualModel(TaskModule):
         )
 
     def remember(self, images: Tensor) -> None:
-        self.images = torch.cat([self.images, images]).unique()
+        self.image_digests = torch.cat([self.image_digests, images]).unique()
 
     def storing(self) -> AbstractContextManager:
         """Within this, what a backbone computes is kept in the feature store."""

@@ -28,8 +28,13 @@ class Calibration:
     floor: float
     examples: int
 
+    @property
+    def flags(self) -> bool:
+        """Whether ``floor`` rests on enough examples to be used."""
+        return self.examples >= _FEWEST_TO_FLAG
+
     def is_unknown(self, scores: Tensor) -> Tensor:
-        return (scores.amax(1) < self.floor) & (self.examples >= _FEWEST_TO_FLAG)
+        return (scores.amax(1) < self.floor) & self.flags
 
 
 def calibrate(scores: Tensor, labels: Tensor, before: Calibration | None) -> Calibration | None:

@@ -73,6 +73,12 @@ class TaskCatalog:
             else:
                 self._stored.setdefault(key, {})[str(task.label)] = value
 
+    def add_classes(self, classes: list[int]) -> None:
+        """Count classes that came outside any task as the latest task's, or ``absent`` would rule them out."""
+        for task in map(self.__getitem__, self._model.task_labels[-1:]):
+            if task.classes:  # otherwise it has them all
+                self.enter(dataclasses.replace(task, classes=sorted({*task.classes, *classes})))
+
     def remove(self, label: int) -> None:
         self.enter(Task(label))
 
@@ -84,6 +90,11 @@ class TaskCatalog:
     @preprocessing.setter
     def preprocessing(self, preprocessing: Preprocessing) -> None:
         self._stored["preprocessing"] = preprocessing.to_json()
+
+    @property
+    def inputs(self) -> Preprocessing:
+        """The ``preprocessing``, or one that does nothing if the model's stream did not say."""
+        return self.preprocessing or Preprocessing(self._model.input_shape, pixels=False)
 
     @property
     def calibration(self) -> Calibration | None:

@@ -62,9 +62,8 @@ class ClosedFormNet(SolvedModel):
             "balance": balance,
             **options,
         }
-        chosen = self.dependent_defaults({"expansion": expansion, **given})
-        self.arguments |= chosen
-        given |= chosen
+        given |= _defaults({"expansion": expansion, **given})
+        self.arguments |= self.dependent_defaults(self.arguments)
         self.ridge, self.balance = given.pop("ridge"), given.pop("balance")
         name, units = given.pop("encoder"), given.pop("units")
         super().__init__(input_shape, num_classes, seed=seed, **given)
@@ -86,20 +85,19 @@ class ClosedFormNet(SolvedModel):
 
     @classmethod
     def dependent_defaults(cls, given: Mapping[str, Any]) -> dict[str, Any]:
-        behind = given.get("backbone") is not None
-        defaults: dict[str, Any] = {
-            "encoder": "blocks" if behind else "pooled",
-            "ridge": 30.0,
-            "balance": 0.0,
-        }
-        if (given.get("encoder") or defaults["encoder"]) == "blocks":
-            defaults |= {"ridge": "auto", "balance": 0.5, **({"backbone_output": "blocks"} if behind else {})}
-            defaults |= {"units": _UNITS_BEHIND_A_BACKBONE} if given.get("expansion", 3) == 3 else {}
-        return {name: value for name, value in defaults.items() if given.get(name) is None}
+        """Empty for a subclass with a constructor of its own, which need not take these arguments."""
+        return _defaults(given) if cls.__init__ is ClosedFormNet.__init__ else {}
 
     def hidden(self, features: Tensor) -> Tensor:
         """The units' activations ``(batch, units)``, from the result of ``encode``."""
         return self.encoder(features)
+
+    def vectors(self, features: Tensor) -> Tensor:
+        return self.hidden(features)
+
+    def absorb(self, new: Sums) -> None:
+        """Add sums from ``new_sums`` and solve. Without their examples, ridge and confidence are not revised."""
+        self.solve(new, Portion(lambda rows: rows, torch.zeros(0, dtype=torch.long)), choose=False)
 
     def _read(self, features: Tensor) -> Tensor:
         """Scores near 1 for the right class and near 0 for the others."""
@@ -139,3 +137,16 @@ class ClosedFormNet(SolvedModel):
             *super().learning_state(),
             *((self.held_gram, self.held_by_class) if self.ridge == "auto" else ()),
         ]
+
+
+def _defaults(given: Mapping[str, Any]) -> dict[str, Any]:
+    behind = given.get("backbone") is not None
+    defaults: dict[str, Any] = {
+        "encoder": "blocks" if behind else "pooled",
+        "ridge": 30.0,
+        "balance": 0.0,
+    }
+    if (given.get("encoder") or defaults["encoder"]) == "blocks":
+        defaults |= {"ridge": "auto", "balance": 0.5, **({"backbone_output": "blocks"} if behind else {})}
+        defaults |= {"units": _UNITS_BEHIND_A_BACKBONE} if given.get("expansion", 3) == 3 else {}
+    return {name: value for name, value in defaults.items() if given.get(name) is None}

@@ -126,6 +126,7 @@ class SolvedModel(ContinualModel):
         portion = Portion(lambda rows: self.encode(x[rows.to(x.device)].to(self.device)), y)
         self.solve(self.sums_of(portion, torch.arange(len(y))), portion)
         self.remember(image_numbers(x))
+        self.catalog.add_classes(y.unique().tolist())
 
     def new_sums(self) -> Sums:
         return Sums(self.size, self.num_classes, self.device, self.products)

@@ -15,7 +15,9 @@ def start_training(model: ContinualModel, labels: Sequence[int]) -> list[nn.Para
     for label in labels:
         model.add_task(label)
     wanted = dict.fromkeys(p for label in labels for p in model.task_parameters(label) if p.requires_grad)
-    model.held = [p.requires_grad_(False) for p in model.parameters() if p.requires_grad and p not in wanted]
+    model.held_parameters = [
+        p.requires_grad_(False) for p in model.parameters() if p.requires_grad and p not in wanted
+    ]
     model.train(model.training)
     return list(wanted)
 
@@ -28,8 +30,8 @@ def finish_training(model: ContinualModel, labels: Sequence[int]) -> None:
 
 
 def _release(model: ContinualModel) -> None:
-    while model.held:
-        model.held.pop().requires_grad_(True)
+    while model.held_parameters:
+        model.held_parameters.pop().requires_grad_(True)
 
 
 @contextmanager

@@ -28,6 +28,15 @@ class _Cumulative(supervised.Cumulative):
         super().train_dataset_adaptation(**kwargs)
         self.unsaved_bytes = dataset_bytes(self.dataset, self.model.catalog.preprocessing)
 
+    def _learn(self, experience: Any, **kwargs: Any) -> None:
+        """It takes examples in before it trains on them, so those of a refused experience must go again."""
+        before = self.dataset
+        try:
+            super()._learn(experience, **kwargs)
+        except BaseException:
+            self.dataset = before
+            raise
+
     def _budget_tasks(self) -> int:
         """It bounds the other methods, so it gets the steps that they have had for the same examples."""
         return self.clock.train_exp_counter + 1

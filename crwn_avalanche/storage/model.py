@@ -97,7 +97,11 @@ def store_model(model: ContinualModel, checkpoint: Checkpoint) -> dict[str, Any]
         part = key if tensor.data_ptr() in sums else "backbone" if key.startswith("backbone.") else part
         parts.setdefault(part, {})[key] = tensor
     files = {part: checkpoint.put(part, tensors) for part, tensors in parts.items() if tensors}
-    images = {"images": checkpoint.put("images", {"digests": model.images})} if len(model.images) else {}
+    images = (
+        {"images": checkpoint.put("images", {"digests": model.image_digests})}
+        if len(model.image_digests)
+        else {}
+    )
     return {
         **describe_model(model),
         "metadata": model.metadata,
@@ -110,7 +114,9 @@ def store_model(model: ContinualModel, checkpoint: Checkpoint) -> dict[str, Any]
 def restore_model(model: ContinualModel, stored: dict[str, Any], checkpoint: Checkpoint) -> None:
     state = {key: tensor for name in stored["files"].values() for key, tensor in checkpoint.get(name).items()}
     _fill(model, stored, state, checkpoint.folder)
-    model.images = checkpoint.get(stored["images"])["digests"] if "images" in stored else model.images[:0]
+    model.image_digests = (
+        checkpoint.get(stored["images"])["digests"] if "images" in stored else model.image_digests[:0]
+    )
 
 
 def _fill(model: ContinualModel, stored: dict[str, Any], state: dict[str, Tensor], source: Path) -> None:

@@ -51,6 +51,8 @@ def save_task(model: ContinualModel, task: str | int, path: Path | str, *, overw
         "model": f"{type(model).__name__} with seed {model.seed}",
         "fixed": _fixed_digest(model),
         "router": router and router.arguments,
+        "scenario": model.catalog.scenario,
+        "network": _network(model),
     }
     header = {_HEADER: json.dumps({**about, "sha256": tensors_digest(tensors, about)})}
     write_new(Path(path), lambda: safetensors.torch.save(tensors, header), overwrite=overwrite)
@@ -71,20 +73,33 @@ def load_task(
     name = about["name"] if name is None else unicodedata.normalize("NFC", name)
     label = _free_label(model, about["label"], name, label)
 
-    metadata, router = copy.deepcopy(model.metadata), model.router
-    model.catalog.enter(Task(label, name, about["classes"], about["class_names"]))
-    if about["preprocessing"] and not model.tasks:
-        model.catalog.preprocessing = Preprocessing.from_json(about["preprocessing"])
-    if about["router"] and router is None and not model.tasks:
-        model.router = Router(**about["router"])
+    metadata, router, network = copy.deepcopy(model.metadata), model.router, _network(model)
     try:
+        model.catalog.enter(Task(label, name, about["classes"], about["class_names"]))
+        if not model.tasks:
+            _follow(model, about)
         _insert(model, label, tensors, about, path)
     except BaseException:
         if model.has_task(label):
             model.remove_task(label)
         model.metadata, model.router = metadata, router
+        if model.backbone is not None:
+            model.backbone.restore(network)
         raise
     return label
+
+
+def _follow(model: ContinualModel, about: dict[str, Any]) -> None:
+    """A model that has no task yet takes on the conditions under which this one was learned."""
+    if about["preprocessing"]:
+        model.catalog.preprocessing = Preprocessing.from_json(about["preprocessing"])
+    if about["router"] and model.router is None:
+        model.router = Router(**about["router"])
+    scenario = about.get("scenario")
+    model.catalog.scenario = "class" if scenario == "task" and model.router is not None else scenario
+    asked = any(model.arguments.get(name) is not None for name in ("backbone_size", "backbone_crop"))
+    if model.backbone is not None and not asked:
+        model.backbone.restore(about.get("network"))
 
 
 def _read(path: Path) -> tuple[dict[str, Any], dict[str, Tensor]]:
@@ -155,6 +170,13 @@ def _insert(
         fits = False
     if not fits:
         raise CRWNError(f"{path} is from a {about['model']} that is built unlike this {type(model).__name__}")
+    masked = about.get("scenario") in ("task", "class")
+    if masked and not model.catalog.masks_by_task and model.catalog.absent(label).any():
+        warnings.warn(
+            f"the task of {path} was trained among its own classes alone, but this model lets every output "
+            "answer, except in predict. Load it into a model that has no task yet.",
+            stacklevel=3,
+        )
     if not routed and (about["router"] or model.router is not None):
         lacking = "the model" if about["router"] else "the file"
         warnings.warn(
@@ -172,6 +194,10 @@ def _probe(model: ContinualModel, label: int) -> Tensor:
 
 def _preprocessing(model: ContinualModel) -> dict[str, Any] | None:
     return known.to_json() if (known := model.catalog.preprocessing) else None
+
+
+def _network(model: ContinualModel) -> dict[str, Any] | None:
+    return None if model.backbone is None else model.backbone.describe()
 
 
 def _fixed_digest(model: ContinualModel) -> str:

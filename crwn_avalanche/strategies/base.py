@@ -22,7 +22,7 @@ from crwn_avalanche.benchmarks.scenario import SCENARIOS, settle_scenario
 from crwn_avalanche.data.batches import order_seed
 from crwn_avalanche.errors import CRWNError, check_choice, check_int
 from crwn_avalanche.models.base import ContinualModel
-from crwn_avalanche.models.features import cached_origin
+from crwn_avalanche.models.features import FeatureCache, cached_origin
 from crwn_avalanche.models.guard import Guard
 from crwn_avalanche.models.router import Router, as_router
 from crwn_avalanche.models.snapshot import Snapshot, changing_tensors
@@ -229,6 +229,7 @@ class ContinualStrategy(ExperienceLoop):
         checkpoint = Checkpoint(folder)
         extra = resume_strategy(self, checkpoint)
         self._checkpoint, self._task_parallel, self._online = checkpoint, TaskParallel(self), None
+        self._features = FeatureCache()  # the encoder is now the checkpoint's
         hardware.gather(self.fabric, None)  # nobody writes until everybody has read
         return extra
 

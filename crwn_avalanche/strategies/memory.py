@@ -40,4 +40,4 @@ def memory_bytes(strategy: "ContinualStrategy") -> int:
     for name, value in state_of(strategy).items():
         if value is not strategy.evaluator:
             codec.encode(value, name)
-    return scales.bytes + strategy.unsaved_bytes + strategy.model.images.nbytes
+    return scales.bytes + strategy.unsaved_bytes + strategy.model.image_digests.nbytes

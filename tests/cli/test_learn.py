@@ -115,3 +115,27 @@ def test_what_cannot_be_learned_is_refused_and_nothing_changes(words, message, c
     before = {path: content for path, content in files(".").items() if path.name != ".lock"}
     assert main(["learn", *words]) == 1 and message in capsys.readouterr().err
     assert {path: content for path, content in files(".").items() if path.name != ".lock"} == before
+
+
+def test_a_grown_model_can_itself_be_grown_into_another_folder_again_and_again():
+    run("run", CLOSED)
+    crwn.learn("run", "more", out="grown")
+    for pattern, name in ((3, "b"), (4, "c")):
+        draw(name, pattern)
+        crwn.learn("grown", name, out="further")
+    assert crwn.load("further").catalog.common_names == ["m", "n", "a", "b", "c"]
+
+
+def test_classes_from_partial_fit_are_predicted_too():
+    run("run", CLOSED)
+    model = crwn.load("run")
+    pixels = torch.stack([torch.tensor(np.array(Image.open(file))) for file in Path("more/a").iterdir()])
+    model.partial_fit(model.catalog.preprocessing.normalise(pixels[:, None] / 255), torch.full([10], 2))
+    assert {p.class_name for p in crwn.predict(model, "more/a")} == {"2"}
+
+
+def test_with_a_router_it_is_the_router_that_flags_images():
+    run("run", CLOSED, "old", "--strategy.router", "true")
+    model = crwn.load("run")
+    model.metadata["calibration"] |= {"examples": 100, "floor": 0.5}
+    assert not all(p.unknown for p in crwn.predict(model, "old/train"))

@@ -3,6 +3,7 @@ import sys
 import pytest
 import torch
 import torch.nn.functional as F
+from support import evaluator
 from torch import nn
 
 import crwn_avalanche as crwn
@@ -85,3 +86,16 @@ def test_resnet_gets_images_as_it_was_trained_on_them_and_loads_offline(tmp_path
         "timm.models._builder.load_pretrained", lambda *_, **__: pytest.fail("fetched weights")
     )
     assert torch.equal(crwn.load(tmp_path)(x), model(x))
+
+
+def test_features_from_before_a_resume_are_not_used_after_it(tmp_path):
+    benchmark = crwn.DatasetTasks((X, torch.arange(20) % 2))
+    first, second = (
+        crwn.CRWN(model=FlyNet((1, 8, 8), 2, backbone=small_network()), train_steps=2, evaluator=evaluator())
+        for _ in range(2)
+    )
+    first.train(benchmark.train_stream)
+    first.save(tmp_path)
+    second.eval(benchmark.test_stream)
+    second.resume(tmp_path)
+    assert second.eval(benchmark.test_stream)["loss/eval"] == first.eval(benchmark.test_stream)["loss/eval"]

@@ -1,9 +1,11 @@
 """A named backbone sees an image as its own library would show it, and keeps that way when stored."""
 
+import json
 import shutil
 
 import numpy as np
 import pytest
+import safetensors.torch
 import torch
 import torch.nn.functional as F
 from networks import timm_folder, transformers_folder
@@ -11,6 +13,8 @@ from PIL import Image
 
 import crwn_avalanche as crwn
 from crwn_avalanche import MLP, CRWNError
+from crwn_avalanche.digests import tensors_digest
+from crwn_avalanche.models.networks import open_network, rebuilding
 from crwn_avalanche.registry import registered
 from crwn_avalanche.storage.checkpoint import Checkpoint
 
@@ -110,3 +114,33 @@ def test_bad_options_are_named(tmp_path, options, message):
         behind(tmp_path, **options)
     with pytest.raises(CRWNError, match="not a folder with a network"):
         behind(tmp_path / "nothing")
+
+
+def test_a_task_file_without_a_record_of_the_view_gets_the_plain_stretch(tmp_path):
+    timm_folder(tmp_path / "net")
+    old, fresh = (crwn.FlyNet((3, 40, 60), 2, units=20, backbone=str(tmp_path / "net")) for _ in range(2))
+    old.backbone.restore(None)
+    old.add_task(0)
+    crwn.save_task(old, 0, path := tmp_path / "task")
+    with safetensors.safe_open(path, "pt") as file:
+        about, tensors = json.loads(file.metadata()["crwn-task"]), safetensors.torch.load(path.read_bytes())
+    del about["network"], about["scenario"], about["sha256"]
+    header = json.dumps({**about, "sha256": tensors_digest(tensors, about)})
+    safetensors.torch.save_file(tensors, tmp_path / "old", {"crwn-task": header})
+    assert torch.equal(fresh(X, crwn.load_task(fresh, tmp_path / "old")), old(X, 0))
+
+
+@pytest.mark.parametrize(
+    "architecture",
+    [
+        {"model_type": "dpt", "backbone": "someone/network"},
+        {"model_type": "dpt", "backbone_config": {"model_type": "timm_backbone"}},
+    ],
+)
+def test_a_stored_network_cannot_name_one_to_download(architecture, monkeypatch):
+    monkeypatch.setattr(
+        "crwn_avalanche.models.networks.from_transformers.library", lambda name: pytest.fail("it was built")
+    )
+    description = {"library": "transformers", "architecture": architecture}
+    with rebuilding(description), pytest.raises(CRWNError, match="would have to be downloaded"):
+        open_network("any")

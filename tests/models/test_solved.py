@@ -121,7 +121,10 @@ def test_any_order_ends_the_same_and_resumes(name, tmp_path):
     first.save(tmp_path)
     assert learn(second, stream([0, 1, 2]), second.resume(tmp_path)) == expected
     assert same_state(second.model, whole.model) and second.model.metadata == whole.model.metadata
-    assert torch.equal(second.model.images, whole.model.images) and len(whole.model.images) == 300
+    assert (
+        torch.equal(second.model.image_digests, whole.model.image_digests)
+        and len(whole.model.image_digests) == 300
+    )
 
 
 @pytest.mark.parametrize("name", ["ours", "slda"])

@@ -151,3 +151,12 @@ def test_a_bad_file_is_refused(file, damage, message):
     file.write_bytes(damage(file.read_bytes()))
     with pytest.raises(CRWNError, match=message):
         load_task(make(names=[]), file)
+
+
+def test_a_task_brings_the_scenario_that_it_was_learned_in(tmp_path):
+    source, fresh = make(), make(names=[])
+    source.catalog.scenario = "task"
+    save_task(source, "night", tmp_path / "task")
+    assert torch.equal(fresh(X, load_task(fresh, tmp_path / "task")), source(X, 1))
+    with pytest.warns(UserWarning, match="among its own classes alone"):
+        load_task(make(names=["sun"]), tmp_path / "task")

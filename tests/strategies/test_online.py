@@ -66,7 +66,7 @@ def test_the_same_batches_teach_and_measure_the_same(model, size, boundaries):
     assert same_state(online.model, whole.model) and online.model.metadata == whole.model.metadata
     assert measured(online) == measured(whole) and None not in [*measured(online).values()][:4]
     assert online.evaluator.get_all_metrics()["loss/train"][0] == [1, 2, 3]
-    assert not online.model.held and online.memory_bytes() == whole.memory_bytes()
+    assert not online.model.held_parameters and online.memory_bytes() == whole.memory_bytes()
 
 
 @pytest.mark.parametrize("labelled", [False, True])

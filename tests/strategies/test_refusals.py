@@ -8,7 +8,7 @@ from avalanche.benchmarks import benchmark_from_datasets
 from avalanche.benchmarks.utils import AvalancheDataset
 from avalanche.benchmarks.utils.data_attribute import TaskLabels
 from avalanche.core import SupervisedPlugin
-from support import blobs, evaluator, same_state
+from support import adopted, blobs, evaluator, same_state
 from torch import nn
 from torch.utils.data import TensorDataset
 
@@ -68,3 +68,35 @@ def test_a_last_step_that_ruins_the_weights_is_undone():
     with pytest.raises(CRWNError, match="a weight NaN"):
         strategy.train(blobs().train_stream[0])
     assert same_state(strategy.model, before)
+
+
+class StopsOnce(SupervisedPlugin):
+    """Breaks off the second experience after its last epoch."""
+
+    calls = 0
+
+    def after_training_epoch(self, strategy, **kwargs):
+        self.calls += 1
+        if self.calls == 2:
+            raise KeyboardInterrupt
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: crwn.ClosedForm(model=crwn.ClosedFormNet(12, 2, encoder="blocks", units=20), evaluator=None),
+        lambda: crwn.ClosedForm(model=crwn.FeCAM(12, 2), evaluator=None),
+        lambda: adopted("Cumulative", Recipe(epochs=1, batch_size=8)),
+    ],
+)
+def test_an_experience_that_was_broken_off_counts_once_when_it_comes_again(make):
+    broken, unbroken, stream = make(), make(), blobs().train_stream
+    broken.plugins.append(StopsOnce())
+    broken.train(stream[0])
+    before = copy.deepcopy(broken.model)
+    with pytest.raises(KeyboardInterrupt):
+        broken.train(stream[1])
+    assert same_state(broken.model, before) and broken.model.num_classes == before.num_classes
+    broken.train(stream[1])
+    unbroken.train(stream[:2])
+    assert same_state(broken.model, unbroken.model)

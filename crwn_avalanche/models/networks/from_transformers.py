@@ -8,6 +8,7 @@ from typing import Any
 from PIL import Image
 from torch import Tensor
 
+from crwn_avalanche.errors import CRWNError
 from crwn_avalanche.models.networks.base import BLOCKS, Network, library
 from crwn_avalanche.models.networks.view import View
 
@@ -23,13 +24,20 @@ def fetch(name: str, size: int | None) -> Network:
 
 
 def rebuild(architecture: dict[str, Any]) -> Network:
+    plain = json.loads(json.dumps(architecture), object_hook=_self_contained)
     with _quiet() as transformers:
-        # A key such as attn_implementation could name code on the hub.
-        plain = {key: value for key, value in architecture.items() if "implementation" not in key}
         module = transformers.AutoModel.from_config(
             transformers.AutoConfig.for_model(**plain), trust_remote_code=False
         )
     return _network(module.float(), architecture, None)
+
+
+def _self_contained(config: dict[str, Any]) -> dict[str, Any]:
+    """For a config and each one inside it: nothing that transformers would look up on the hub."""
+    if isinstance(config.get("backbone"), str) or str(config.get("model_type")).startswith("timm"):
+        raise CRWNError("the stored network names another one, which would have to be downloaded")
+    # A key such as attn_implementation could name code.
+    return {key: value for key, value in config.items() if "implementation" not in key}
 
 
 def _network(module: Any, architecture: dict[str, Any], view: View | None) -> Network:
