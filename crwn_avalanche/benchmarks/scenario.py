@@ -48,7 +48,7 @@ def settle_scenario(
         catalog.scenario, catalog.heads = None, False
         if asked:
             _check(model, asked, outline, infers)
-        elif outline.labelled and outline.differ and benchmark is not None:
+        elif outline.labelled and outline.differ:
             catalog.scenario = "class" if infers else "task"
         catalog.scenario = asked or catalog.scenario
         if catalog.scenario == "task" and outline.overlap and not model.needs_task_labels:

@@ -135,8 +135,9 @@ def test_streams_that_do_not_know_their_benchmark_have_a_scenario_too(make, mode
     assert learn(strategy, make())["forgetting"] is not None and strategy.scenario == scenario
 
 
-def test_a_scenario_that_is_asked_for_binds_such_a_stream():
-    strategy = build(scenario="task")
+@pytest.mark.parametrize("asked", ["task", None])
+def test_the_scenario_binds_such_a_stream(asked):
+    strategy = build(scenario=asked)
     strategy.train(task_incremental_benchmark(by_class(), reset_task_labels=True).train_stream)
     assert (strategy.model(X, 1) > RULED_OUT).all(0).tolist() == [False, False, True, True, False, False]
     with pytest.raises(CRWNError, match="no task labels"):
