@@ -18,7 +18,7 @@ from crwn_avalanche.data.preprocessing import resize
 from crwn_avalanche.errors import CRWNError
 from crwn_avalanche.models.base import ContinualModel
 from crwn_avalanche.models.tasks import TaskState
-from crwn_avalanche.recipes import RULED_OUT
+from crwn_avalanche.recipes import ruled_out
 from crwn_avalanche.storage.new_file import write_new
 
 FORMAT_VERSION = 1
@@ -71,7 +71,7 @@ class _Graph(nn.Module):
             state = {key: stack.index_select(0, row)[0] for key, stack in stacks}
             logits = torch.func.functional_call(self.model, state, (inputs, self.place))
             absent = self.absent.index_select(0, row)
-            logits = logits.masked_fill(absent, RULED_OUT) if self.masks else logits
+            logits = ruled_out(logits, absent) if self.masks else logits
         return logits, self.model.catalog.probabilities(logits.masked_fill(absent, -math.inf))
 
 

@@ -20,6 +20,11 @@ _OPTIMIZERS: dict[str, Any] = {
 }
 
 
+def ruled_out(logits: Tensor, absent: Tensor) -> Tensor:
+    """``logits (batch, classes)`` in which the ``absent`` classes lose, even against distances below ``RULED_OUT``."""
+    return torch.where(absent, (2 * logits.detach().amin(1, keepdim=True)).clamp(max=RULED_OUT), logits)
+
+
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Recipe:
     """The training of one task. The defaults are the paper's for CRWN.

@@ -65,6 +65,8 @@ def _check(model: ContinualModel, scenario: str, outline: _Outline, infers: bool
             reason = "the benchmark has no task labels. Give it some, with return_task_id: true"
         elif infers:
             reason = "it gives the task label, so there is no task to infer. Drop the router or infer_task"
+        elif outline.overlap and model.tasks and not model.needs_task_labels:
+            reason = f"these tasks share classes, and this {name} has learned without a head for each"
         elif outline.overlap and not (model.needs_task_labels or model.can_have_heads):
             reason = f"these tasks share classes, and {name} cannot have a head for each. Use domain"
     elif model.needs_task_labels and not infers:

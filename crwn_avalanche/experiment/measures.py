@@ -34,7 +34,9 @@ def results_of(run: "Run", complete: bool) -> dict[str, Any]:
         "seed": config.seed,
         **measured,
         # Only among all classes is the field's figure over all test images; elsewhere each task counts alike.
-        "final_accuracy": measured["final_accuracy" if run.strategy.scenario == "class" else "mean_accuracy"],
+        "final_accuracy": measured[
+            "final_accuracy" if run.model.catalog.protocol == "class" else "mean_accuracy"
+        ],
         "accuracy_matrix": matrix,
         "train_loss": [losses.get(learned + 1) for learned in range(len(matrix))],
         "task_names": list(data.task_names),
@@ -77,7 +79,7 @@ def _protocol(run: "Run") -> dict[str, Any]:
     classes = {key: set(targets.unique().tolist()) for key, targets in distinct.items()}
     seen = itertools.accumulate((classes[id(task.targets)] for task in data.train), operator.or_)
     return {
-        "scenario": run.strategy.scenario,
+        "scenario": run.model.catalog.protocol,
         "scenario_enforced": run.model.catalog.scenario is not None,
         "class_order": None if data.class_order is None else list(data.class_order),
         "classes_seen": [len(so_far) for so_far in seen],

@@ -81,7 +81,7 @@ class Backbone(nn.Module):
             ) from error
         self.output_shape = (sum(self.widths),)
         self.requires_grad_(False)
-        self._identity: str | None = self._identify()
+        self._identity, self._identified = self._identify(), self._edits()
 
     def train(self, mode: bool = True) -> "Backbone":
         return super().train(False)
@@ -125,7 +125,8 @@ class Backbone(nn.Module):
         about = {"network": self.name, "precision": self.precision}
         if self.source.view is not None:
             about["size"] = " × ".join(map(str, self.source.view.shape[1:]))
-        self._identity = self._identity or self._identify()
+        if self._identified != (edits := self._edits()):
+            self._identity, self._identified = self._identify(), edits
         view = self.source.view and dataclasses.asdict(self.source.view)
         settings = [self._identity, view, list(x.shape[1:]), pixels, self.precision]
         store, keys = FeatureStore.of(tensors_digest({}, settings)), image_keys(x)
@@ -180,9 +181,10 @@ class Backbone(nn.Module):
     def _device(self) -> torch.device:
         return next((parameter.device for parameter in self.network.parameters()), torch.device("cpu"))
 
-    def _load_from_state_dict(self, *args: Any, **kwargs: Any) -> None:
-        self._identity = None
-        super()._load_from_state_dict(*args, **kwargs)
+    def _edits(self) -> list[tuple[int, int]]:
+        """Changes when weights are loaded, moved or edited, which a user may do to a module of their own."""
+        tensors = [*self.network.parameters(), *self.network.buffers()]
+        return [(id(tensor), 0 if tensor.is_inference() else tensor._version) for tensor in tensors]
 
 
 def cores() -> int:

@@ -12,7 +12,7 @@ from torch import Tensor
 from crwn_avalanche.data.preprocessing import Preprocessing
 from crwn_avalanche.errors import CRWNError, suggest
 from crwn_avalanche.models.calibration import Calibration
-from crwn_avalanche.recipes import RULED_OUT
+from crwn_avalanche.recipes import ruled_out
 
 if TYPE_CHECKING:
     from crwn_avalanche.models.base import ContinualModel
@@ -171,7 +171,7 @@ class TaskCatalog:
     def restrict(self, logits: Tensor, label: int | None) -> Tensor:
         """``logits`` with the ``absent`` outputs ruled out. Outputs that are no classes are left alone."""
         absent = F.pad(self.absent(label), (0, logits.shape[1] - self._model.num_classes))
-        return logits.masked_fill(absent.to(logits.device), RULED_OUT)
+        return ruled_out(logits, absent.to(logits.device))
 
     def among_seen(self, logits: Tensor) -> Tensor:
         """For evaluation: in the class scenario, a model chooses among the classes seen so far."""

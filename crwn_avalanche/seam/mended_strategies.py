@@ -45,10 +45,17 @@ class _Cumulative(supervised.Cumulative):
 class _DER(supervised.DER):
     """Avalanche records the logits to replay without task labels, and would compare them with labelled ones."""
 
-    not_saved = ("batch_logits",)
+    batch_size_mem: int
+    not_saved = ("batch_logits", "_asked_batch")
+
+    def _before_training_exp(self, **kwargs: Any) -> None:
+        """With a buffer smaller than its replay batch, Avalanche's would replay nothing, and so equal Naive."""
+        self._asked_batch = self.batch_size_mem
+        self.batch_size_mem = min(self.batch_size_mem, len(self.storage_policy.buffer) or self.batch_size_mem)
+        super()._before_training_exp(**kwargs)
 
     def _after_training_exp(self, **kwargs: Any) -> None:
-        self.replay_loader = None
+        self.replay_loader, self.batch_size_mem = None, self._asked_batch
         model = _OnTask(self.model, self._labels[0]) if self.model.takes_task_labels else self.model
         view = {name: getattr(self, name) for name in ("experience", "train_mb_size", "device")}
         self.storage_policy.update(types.SimpleNamespace(model=model, **view), **kwargs)

@@ -192,7 +192,12 @@ class ContinualStrategy(ExperienceLoop):
     @property
     def scenario(self) -> str | None:
         """``task``, ``domain`` or ``class``: what the results amount to. None before the first experience."""
-        return self.model.catalog.protocol
+        return vars(self).get("scenario", self.model.catalog.protocol)
+
+    @scenario.setter
+    def scenario(self, value: Any) -> None:
+        """Subclasses in Avalanche's style keep their benchmark under this name. It binds nothing."""
+        self.__dict__["scenario"] = value
 
     def memory_bytes(self) -> int:
         """All that is kept between tasks: the model without a backbone, replay buffers and plugins' state."""

@@ -98,3 +98,11 @@ def test_a_damaged_store_is_named_and_can_be_cleared(network):
         model.encode(X[:4])
     store.clear()
     assert torch.equal(model.encode(X[:4]), expected) and not feature_stores()
+
+
+def test_weights_that_are_loaded_into_the_users_own_module_count(network):
+    model = behind(network)
+    with model.storing():
+        model.encode(X[:4])
+        model.backbone.network.load_state_dict(Counting(1, 2, 3).state_dict())
+        torch.testing.assert_close(model.encode(X[:4]), model.backbone.network(X[:4]).flatten(1))

@@ -172,3 +172,9 @@ def test_memory_counts_buffers_and_plugins_state():
         "LwF": weights,
         "DER": 20 * (example + 4 * 6),
     }
+
+
+def test_der_replays_a_buffer_that_is_smaller_than_a_batch():
+    recipe, benchmark = LONG.replace(batch_size=32), blobs(return_task_id=False)
+    der, plain = (learn(adopted(name, recipe, **BASELINES[name]), benchmark) for name in ("DER", "Naive"))
+    assert der["final_accuracy"] > plain["final_accuracy"]

@@ -136,3 +136,25 @@ def test_pooled_accuracies_weigh_every_example_alike():
     (first, _), (big, small) = result["accuracy_matrix"]
     assert big != small and result["final_accuracy"] == pytest.approx((24 * big + 4 * small) / 28)
     assert result["average_incremental_accuracy"] == pytest.approx((first + result["final_accuracy"]) / 2)
+
+
+@pytest.mark.parametrize("scenario", ["task", "class"])
+def test_a_ruled_out_class_loses_even_against_huge_distances(scenario):
+    learner = crwn.ClosedForm(model=crwn.SLDA(12, 6), evaluator=evaluator())
+    learner.train(blobs(scenario=scenario).train_stream[1])
+    far = learner.model.catalog.among_seen(learner.model(1000 * X, 1))
+    assert far.max() < RULED_OUT and set(far.argmax(1).tolist()) == {2, 3}
+
+
+def test_a_network_that_has_learned_without_heads_cannot_get_them():
+    first = strategy(MLP(12, 2, width=8))
+    first.train(opposed().train_stream[0])
+    with pytest.raises(CRWNError, match="has learned without a head"):
+        strategy(first.model, scenario="task").train(opposed().train_stream[1])
+
+
+def test_a_subclass_may_keep_something_under_the_name_scenario():
+    learner = strategy()
+    learner.scenario = "mine"
+    learner.train(blobs().train_stream[0])
+    assert (learner.scenario, learner.model.catalog.scenario) == ("mine", "task")
