@@ -39,5 +39,5 @@ def timm_folder(folder, name="test_resnet"):
     with torch.random.fork_rng([]):
         torch.manual_seed(0)
         network = timm.create_model(name).eval()
-    timm.models.save_for_hf(network, folder, safe_serialization=True)
+    timm.models._hub.save_for_hf(network, folder, safe_serialization=True)
     return network

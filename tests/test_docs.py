@@ -46,6 +46,8 @@ def test_python_examples(page, monkeypatch):
     module = types.ModuleType("example")
     monkeypatch.setitem(sys.modules, "example", module)
     for code in blocks(page, "python"):
+        if "onnxruntime" in code:
+            pytest.importorskip("onnxruntime")
         exec(compile(code, str(page), "exec"), vars(module))
 
 

@@ -96,7 +96,9 @@ class CRWNModule(LightningModule):
     @lr.setter
     def lr(self, rate: float) -> None:
         self.recipe = self.recipe.replace(lr=rate, first_task_lr=None)
-        self.save_hyperparameters(self._description())
+        # Outside a constructor, save_hyperparameters fails in Lightning 2.4.
+        for record in (self.hparams, self._hparams_initial):
+            record.update(self._description())
 
     def forward(self, x: Tensor, task_labels: Tensor | int | None = None) -> Tensor:
         return self.model(x, task_labels)

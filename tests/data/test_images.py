@@ -40,7 +40,7 @@ def test_jpeg(tmp_path, mode):
 
 
 @pytest.mark.parametrize(
-    ("name", "dtype"), [("a.png", "<u2"), ("a.tif", "<u2"), ("a.tif", ">u2"), ("a.pgm", "<u2")]
+    ("name", "dtype"), [("a.png", "<u2"), ("a.tif", "<u2"), ("a.tif", ">u2"), ("a.pgm", "<i4")]
 )
 def test_16_bits_are_scaled_and_not_clipped(tmp_path, name, dtype):
     deep = (GREY.astype(np.uint16) * 257).astype(dtype)

@@ -152,7 +152,7 @@ def test_gradient_accumulation_follows_its_schedule_in_each_task(plain):
     "finder",
     [
         lambda: callbacks.LearningRateFinder(num_training_steps=15, early_stop_threshold=None),
-        lambda: callbacks.BatchSizeFinder(init_val=4, max_trials=2, steps_per_trial=1),
+        lambda: callbacks.BatchSizeFinder(init_val=3, max_trials=2, steps_per_trial=1),
     ],
 )
 def test_a_finder_runs_before_each_task(finder, tmp_path):

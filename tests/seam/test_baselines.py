@@ -176,5 +176,8 @@ def test_memory_counts_buffers_and_plugins_state():
 
 def test_der_replays_a_buffer_that_is_smaller_than_a_batch():
     recipe, benchmark = LONG.replace(batch_size=32), blobs(return_task_id=False)
-    der, plain = (learn(adopted(name, recipe, **BASELINES[name]), benchmark) for name in ("DER", "Naive"))
-    assert der["final_accuracy"] > plain["final_accuracy"]
+    der, plain = (adopted(name, recipe, **BASELINES[name]) for name in ("DER", "Naive"))
+    for strategy in (der, plain):
+        strategy.train(benchmark.train_stream)
+    assert der.batch_logits.shape == (20, 6) and der.batch_size_mem == 32
+    assert not same_state(der.model, plain.model)

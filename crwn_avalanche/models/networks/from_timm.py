@@ -1,6 +1,7 @@
 """timm's networks."""
 
 import inspect
+import json
 from pathlib import Path
 from typing import Any
 
@@ -13,13 +14,19 @@ from crwn_avalanche.models.networks.view import View
 def fetch(name: str, size: int | None) -> Network:
     """A name in timm's registry, a repository of the hub with ``hf-hub:`` in front, or a folder."""
     timm = library("timm")
-    source = f"local-dir:{name}" if Path(name).is_dir() else name
-    module = timm.create_model(source, pretrained=True, num_classes=0)
+    options: dict[str, Any] = {"pretrained": True, "num_classes": 0}
+    if (folder := Path(name)).is_dir():
+        # timm's own `local-dir:` reads safetensors only in its latest releases.
+        config = json.loads((folder / "config.json").read_bytes())
+        weights = min(folder.glob("*.safetensors"), default=folder / "pytorch_model.bin")
+        name = config["architecture"]
+        options["pretrained_cfg"] = {**config.get("pretrained_cfg", config), "file": str(weights)}
+    module = timm.create_model(name, **options)
     architecture = {"name": module.pretrained_cfg["architecture"], "arguments": {}}
     # A transformer's position embedding is made for one size, and timm resamples it when asked.
     if size is not None and module.pretrained_cfg.get("fixed_input_size"):
         architecture["arguments"] = {"img_size": size}
-        module = timm.create_model(source, pretrained=True, num_classes=0, img_size=size)
+        module = timm.create_model(name, **options, img_size=size)
     return _network(module, architecture)
 
 
