@@ -2,4 +2,4 @@
 strategy: {name: MTL, joint: true}
 model: {name: MLP, width: 512, depth: 1, backbone: facebook/dinov2-small, backbone_crop: false}
 data: {name: SplitClasses, source: CIFAR100, n_experiences: 10, scenario: class, order_seed: 1993}
-recipe: {optimizer: adam, lr: 0.001, schedule: linear, epochs: 5, batch_size: 128}
+recipe: {optimizer: adam, lr: 0.003, schedule: linear, epochs: 5, batch_size: 128}

@@ -32,7 +32,7 @@ class FeCAM(SolvedModel):
         input_shape: Sequence[int] | int = (1, 28, 28),
         num_classes: int = 10,
         *,
-        shrinkage: float = 1.0,
+        shrinkage: float = 3.0,
         encoder: str | None = None,
         encoder_units: int | None = None,
         seed: int = 0,

@@ -31,7 +31,7 @@ class SLDA(SolvedModel):
         input_shape: Sequence[int] | int = (1, 28, 28),
         num_classes: int = 10,
         *,
-        shrinkage: float = 0.01,
+        shrinkage: float = 0.1,
         encoder: str | None = None,
         encoder_units: int | None = None,
         seed: int = 0,

@@ -16,7 +16,7 @@ import crwn_avalanche as crwn
 from crwn_avalanche.models.features import encode_all
 from crwn_avalanche.strategies.adopted import build_adopted
 
-warnings.simplefilter("ignore")
+warnings.showwarning = lambda *details: None  # Avalanche switches its deprecation warnings on again
 torch.set_num_threads(1)
 images = crwn.SplitClasses(sys.argv[1], 1).data
 encoder = crwn.MLP(images.input_shape, backbone="facebook/dinov2-small", backbone_crop=False)
