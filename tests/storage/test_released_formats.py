@@ -61,3 +61,17 @@ def test_load_needs_neither_avalanche_nor_lightning():
     command = [sys.executable, "-c", code, FORMAT_1 / "comparison" / "flynet-10d" / "seed-0"]
     modules = subprocess.run(command, capture_output=True, text=True, check=True).stdout
     assert not {"avalanche", "lightning"} & set(modules.split())
+
+
+ADDITIONS = FORMAT_1.with_name("format-1-additions")
+# Two sets of inputs, and under each model's name the logits that it gave for one of them on task 1.
+LATER = load_file(ADDITIONS / "logits.safetensors")
+
+
+@pytest.mark.parametrize("name", sorted(LATER.keys() - {"vectors", "images"}))
+def test_a_later_kind_of_model_gives_its_logits(name):
+    if name == "transformers":
+        pytest.importorskip("transformers")
+    model = load(ADDITIONS / name)
+    logits = model(LATER["images" if name == "transformers" else "vectors"], 1)
+    torch.testing.assert_close(logits, LATER[name], rtol=1e-3, atol=1e-4)
