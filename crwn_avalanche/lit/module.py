@@ -97,7 +97,7 @@ class CRWNModule(LightningModule):
     def lr(self, rate: float) -> None:
         self.recipe = self.recipe.replace(lr=rate, first_task_lr=None)
         # Outside a constructor, save_hyperparameters fails in Lightning 2.4.
-        for record in (self.hparams, self._hparams_initial):
+        for record in (self.hparams, vars(self)["_hparams_initial"]):
             record.update(self._description())
 
     def forward(self, x: Tensor, task_labels: Tensor | int | None = None) -> Tensor:
