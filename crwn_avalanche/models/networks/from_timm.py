@@ -15,27 +15,33 @@ def fetch(name: str, size: int | None) -> Network:
     """A name in timm's registry, a repository of the hub with ``hf-hub:`` in front, or a folder."""
     timm = library("timm")
     options: dict[str, Any] = {"pretrained": True, "num_classes": 0}
+    arguments: dict[str, Any] = {}
     if (folder := Path(name)).is_dir():
         # timm's own `local-dir:` reads safetensors only in its latest releases.
         config = json.loads((folder / "config.json").read_bytes())
         weights = min(folder.glob("*.safetensors"), default=folder / "pytorch_model.bin")
-        name = config["architecture"]
+        name, arguments = config["architecture"], _layout(config.get("model_args", {}))
         options["pretrained_cfg"] = {**config.get("pretrained_cfg", config), "file": str(weights)}
-    module = timm.create_model(name, **options)
-    architecture = {"name": module.pretrained_cfg["architecture"], "arguments": {}}
+    module = timm.create_model(name, **options, **arguments)
     # A transformer's position embedding is made for one size, and timm resamples it when asked.
     if size is not None and module.pretrained_cfg.get("fixed_input_size"):
-        architecture["arguments"] = {"img_size": size}
-        module = timm.create_model(name, **options, img_size=size)
-    return _network(module, architecture)
+        arguments["img_size"] = size
+        module = timm.create_model(name, **options, **arguments)
+    return _network(module, {"name": module.pretrained_cfg["architecture"], "arguments": arguments})
 
 
 def rebuild(architecture: dict[str, Any]) -> Network:
     timm = library("timm")
     if not timm.is_model(architecture["name"]):  # with a prefix, timm would read from the hub or a folder
         raise ValueError(f"timm has no model called {architecture['name']!r}")
-    sizes = {key: value for key, value in architecture["arguments"].items() if key == "img_size"}
-    return _network(timm.create_model(architecture["name"], num_classes=0, **sizes), architecture)
+    arguments = _layout(architecture["arguments"])
+    return _network(timm.create_model(architecture["name"], num_classes=0, **arguments), architecture)
+
+
+def _layout(arguments: dict[str, Any]) -> dict[str, Any]:
+    """A file's arguments for the network, without its classifier and any that would make timm read or fetch."""
+    others = ("num_classes", "pretrained", "checkpoint_path", "cache_dir")
+    return {key: value for key, value in arguments.items() if not key.startswith(others)}
 
 
 def _network(module: Any, architecture: dict[str, Any]) -> Network:
