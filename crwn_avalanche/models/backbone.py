@@ -19,6 +19,7 @@ from crwn_avalanche.digests import tensors_digest
 from crwn_avalanche.errors import CRWNError, check_choice
 from crwn_avalanche.models.encoders.base import exporting
 from crwn_avalanche.models.networks import describe_network, open_network, stored_view
+from crwn_avalanche.models.networks.from_transformers import renamed
 from crwn_avalanche.seeding import using_threads
 
 # On a CPU, eight images of 224 px at a time are the fastest: their activations stay in the cache.
@@ -180,6 +181,15 @@ class Backbone(nn.Module):
     @property
     def _device(self) -> torch.device:
         return next((parameter.device for parameter in self.network.parameters()), torch.device("cpu"))
+
+    def _load_from_state_dict(self, state_dict: Any, prefix: str, *args: Any, **kwargs: Any) -> None:
+        start = f"{prefix}network."
+        stored = {key.removeprefix(start): state_dict[key] for key in state_dict if key.startswith(start)}
+        if self.source.library == "transformers" and stored.keys() - self.network.state_dict().keys():
+            for key in stored:
+                del state_dict[start + key]
+            state_dict.update({start + key: value for key, value in renamed(self.network, stored).items()})
+        super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
 
     def _edits(self) -> list[tuple[int, int]]:
         """Changes when weights are loaded, moved or edited, which a user may do to a module of their own."""

@@ -70,7 +70,7 @@ LATER = load_file(ADDITIONS / "logits.safetensors")
 
 @pytest.mark.parametrize("name", sorted(LATER.keys() - {"vectors", "images"}))
 def test_a_later_kind_of_model_gives_its_logits(name):
-    if name == "transformers":
+    if name == "transformers":  # stored with its release 4.45, whose names for the weights have since changed
         pytest.importorskip("transformers")
     model = load(ADDITIONS / name)
     logits = model(LATER["images" if name == "transformers" else "vectors"], 1)

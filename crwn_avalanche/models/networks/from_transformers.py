@@ -11,6 +11,7 @@ from torch import Tensor
 from crwn_avalanche.errors import CRWNError
 from crwn_avalanche.models.networks.base import BLOCKS, Network, library
 from crwn_avalanche.models.networks.view import View
+from crwn_avalanche.seeding import seeded
 
 
 def fetch(name: str, size: int | None) -> Network:
@@ -38,6 +39,17 @@ def _self_contained(config: dict[str, Any]) -> dict[str, Any]:
         raise CRWNError("the stored network names another one, which would have to be downloaded")
     # A key such as attn_implementation could name code.
     return {key: value for key, value in config.items() if "implementation" not in key}
+
+
+def renamed(module: Any, stored: dict[str, Tensor]) -> dict[str, Tensor]:
+    """Weights that an earlier release of transformers named, under the names that this one has for them."""
+    with _quiet(), seeded(0):
+        again, report = type(module).from_pretrained(
+            None, config=module.config, state_dict=dict(stored), output_loading_info=True
+        )
+    if set(report["missing_keys"]) & module.state_dict().keys():
+        raise CRWNError("the backbone's weights have names that this transformers does not know: upgrade it")
+    return {key: again.state_dict()[key] for key in module.state_dict()}
 
 
 def _network(module: Any, architecture: dict[str, Any], view: View | None) -> Network:
