@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from crwn_avalanche.errors import CRWNError, check_int
+from crwn_avalanche.errors import CRWNError, check_int, check_number
 from crwn_avalanche.models.backbone import Backbone
 from crwn_avalanche.models.base import ContinualModel
 from crwn_avalanche.models.encoders.base import exporting
@@ -34,6 +34,7 @@ class NetworkModel(ContinualModel):
         network: A name of timm's or Hugging Face's, a folder, or a module that turns a batch of inputs into
             one tensor of features. A module is copied.
         network_size: The side to which images are stretched for a named network. By default their longer one.
+        head_scale: A fixed factor on the head. Under Adam, the head then trains at this times the rate.
     """
 
     backbone: Backbone
@@ -48,9 +49,12 @@ class NetworkModel(ContinualModel):
         *,
         network: nn.Module | str | Path,
         network_size: int | None = None,
+        head_scale: float = 1.0,
         seed: int = 0,
     ) -> None:
         super().__init__(input_shape, num_classes, seed=seed)
+        check_number("head_scale", head_scale)
+        self.head_scale = head_scale
         if isinstance(network, nn.Module):
             if network_size is not None:
                 raise CRWNError("network_size needs a named network: a module gets inputs as they are")
@@ -90,7 +94,7 @@ class NetworkModel(ContinualModel):
 
     def forward_task(self, features: Tensor, task: TaskState) -> Tensor:
         with changed(self.backbone.network, *self.changes(task)):
-            return F.linear(self._run(features), *head_of(task))
+            return F.linear(self._run(features), *self._head(task))
 
     @torch.no_grad()
     def summarise(self, x: Tensor) -> Tensor:
@@ -119,7 +123,7 @@ class NetworkModel(ContinualModel):
         label = self.catalog.find(task)
         with torch.no_grad(), changed(self.backbone.network):
             weights, gains = self.changes(self.task(label))
-            weights |= self._folded(gains)
+            weights |= self._folded(gains, weights)
             source = dataclasses.replace(self.backbone.source, module=copy.deepcopy(self.backbone.network))
             for key, tensor in weights.items():
                 owner, _, name = key.rpartition(".")
@@ -130,13 +134,13 @@ class NetworkModel(ContinualModel):
             for parameter in source.module.parameters():  # safetensors, for one, takes no other layout
                 parameter.data = parameter.data.contiguous()
             head = nn.Linear(self.in_features, self.num_classes, device="meta")
-            head.weight, head.bias = map(nn.Parameter, head_of(self.task(label)))
+            head.weight, head.bias = map(nn.Parameter, self._head(self.task(label)))
             if self.catalog.masks_by_task:
                 absent = self.catalog.absent(label).to(self.device)
                 head.weight[absent], head.bias[absent] = 0, RULED_OUT
         return PlainNetwork(source, head, self.catalog.preprocessing).requires_grad_(False).eval()
 
-    def _folded(self, gains: Gains) -> dict[str, Tensor]:
+    def _folded(self, gains: Gains, changed_weights: Mapping[str, Tensor]) -> dict[str, Tensor]:
         examples = {layer.name: layer for layer in self._trace(examples=True)} if gains else {}
         weights: dict[str, Tensor] = {}
         for layer, gain in gains:
@@ -147,7 +151,7 @@ class NetworkModel(ContinualModel):
                     "in proportion to weights of its own. Use the model unmerged, or train with `layers` that "
                     "name only convolutions, linear layers and norms that have a scale."
                 )
-            weights |= folded(module, gain, layer.name)
+            weights |= folded(module, gain, layer.name, changed_weights)
         return weights
 
     def _run(self, x: Tensor) -> Tensor:
@@ -186,6 +190,11 @@ class NetworkModel(ContinualModel):
         if len(stored.get("head", head)) != len(head):
             self._set_head(label, head.new_zeros(len(stored["head"]), head.shape[1]), self.task(label).rows)
 
+    def _head(self, task: TaskState) -> tuple[Tensor, Tensor]:
+        """The weight ``(classes, features)`` and the bias, which is stored as a last column."""
+        rows = self.head_scale * task.head.index_select(0, task.rows)
+        return rows[:, :-1].contiguous(), rows[:, -1].contiguous()
+
     def _set_head(self, label: int, head: Tensor, rows: Tensor) -> None:
         self._replace(label, head=nn.Parameter(head.detach()), rows=rows.to(self.device))
 
@@ -194,9 +203,3 @@ class NetworkModel(ContinualModel):
         kept: dict[str, Any] = self.task(label).state_dict(keep_vars=True)
         state = {name: tensor for name, tensor in (kept | tensors).items() if name not in without}
         self.tasks[task_key(label)] = TaskState(**state)
-
-
-def head_of(task: TaskState) -> tuple[Tensor, Tensor]:
-    """The weight ``(classes, features)`` and the bias, which is stored as a last column."""
-    rows = task.head.index_select(0, task.rows)
-    return rows[:, :-1].contiguous(), rows[:, -1].contiguous()

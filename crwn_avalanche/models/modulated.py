@@ -1,16 +1,17 @@
 """Contexts inside any network."""
 
 from collections.abc import Sequence
+from operator import attrgetter
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from crwn_avalanche.errors import CRWNError
+from crwn_avalanche.errors import CRWNError, check_int
 from crwn_avalanche.models.in_network import NetworkModel
-from crwn_avalanche.models.networks.changes import Gains, folded
-from crwn_avalanche.models.networks.tracing import default_layers, listed, named_layers
+from crwn_avalanche.models.networks.changes import Gains, folded, reweighted
+from crwn_avalanche.models.networks.tracing import default_layers, kernel_weights, listed, named_layers
 from crwn_avalanche.models.tasks import TaskState
 from crwn_avalanche.registry import register
 from crwn_avalanche.text import counted
@@ -30,7 +31,10 @@ class ModulatedNet(NetworkModel):
         layers: Which layers get gains: a type, a type's name, a pattern for names such as ``layer4.*.bn2``,
             or a list of these. By default a transformer's keys, values and feed-forward units, and in other
             networks every norm, and every convolution or linear layer that no norm follows.
+        kernels: In up to this many convolutions, counted from the input, each input channel also gets a gain for
+            each position of the kernel. Those with kernels of one position are not counted.
         network_size: The side to which images are stretched for a named network. By default their longer one.
+        head_scale: A fixed factor on the head. Under Adam, the head then trains at this times the rate.
         seed: Decides the order of examples, unless the strategy has a seed of its own.
 
     Examples:
@@ -51,10 +55,19 @@ class ModulatedNet(NetworkModel):
         *,
         network: nn.Module | str | Path,
         layers: str | type | Sequence[str | type] | None = None,
+        kernels: int = 0,
         network_size: int | None = None,
+        head_scale: float = 1.0,
         seed: int = 0,
     ) -> None:
-        super().__init__(input_shape, num_classes, network=network, network_size=network_size, seed=seed)
+        super().__init__(
+            input_shape,
+            num_classes,
+            network=network,
+            network_size=network_size,
+            head_scale=head_scale,
+            seed=seed,
+        )
         traced, name = self._traced, self.backbone.name
         if layers is None:
             self._layers = default_layers(traced)
@@ -72,6 +85,10 @@ class ModulatedNet(NetworkModel):
                     f"the layer {layer.name!r} ({layer.types[0]}) is used in several places, with {layer.widths} "
                     "channels, so one set of gains cannot serve it: leave it out of `layers`"
                 )
+        check_int("kernels", kernels, 0)
+        shapes = kernel_weights(self.backbone.network, traced)
+        self._kernels = {key: shape[1:] for key, shape in [*shapes.items()][:kernels]}
+        self._sizes = [*self.gains.values(), *(shape.numel() for shape in self._kernels.values())]
         # A named network gets images with their channels last, and would reorder its weights on every pass.
         for module in self.backbone.network.modules() if self.backbone.source.view else ():
             if type(module) is nn.Conv2d:
@@ -79,26 +96,32 @@ class ModulatedNet(NetworkModel):
 
     @property
     def gains(self) -> dict[str, int]:
-        """How many gains a task has on each layer, in the order that ``task_vector`` has them in."""
+        """How many gains a task has on each layer's channels. ``task_vector`` begins with them, in this order."""
         return {layer.name: layer.width for layer in self._layers}
 
     def make_changes(self) -> dict[str, Tensor]:
-        return {"v": nn.Parameter(torch.zeros(sum(self.gains.values())))}
+        return {"v": nn.Parameter(torch.zeros(sum(self._sizes)))}
 
     def changes(self, task: TaskState) -> tuple[dict[str, Tensor], Gains]:
         """A norm multiplies each channel anyway, so its gain costs nothing there. A product's gain goes on its
         output: in its weights, it would need their gradient, which is as dear as the layer itself."""
+        network, parts = self.backbone.network, iter(task.v.split(self._sizes))
         weights: dict[str, Tensor] = {}
         outputs = []
-        for layer, gain in zip(self._layers, (1 + task.v).split([*self.gains.values()]), strict=True):
+        for layer in self._layers:
             if layer.scaled:
-                weights |= folded(self.backbone.network.get_submodule(layer.name), gain, layer.name)
+                weights |= folded(network.get_submodule(layer.name), 1 + next(parts), layer.name)
             else:
-                outputs.append((layer, gain))
+                outputs.append((layer, 1 + next(parts)))
+        for key, shape in self._kernels.items():
+            weights[key] = reweighted(attrgetter(key)(network), next(parts).view(shape))
         return weights, outputs
 
     def describe_changes(self) -> str:
-        return f"{sum(self.gains.values()):,} gains on {counted(len(self._layers), 'layer')}"
+        places = counted(len(self._layers), "layer")
+        if self._kernels:
+            places += f" and in the kernels of {counted(len(self._kernels), 'convolution')}"
+        return f"{sum(self._sizes):,} gains on {places}"
 
     def vector_of(self, task: TaskState) -> Tensor:
         return task.v

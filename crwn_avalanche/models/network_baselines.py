@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from crwn_avalanche.errors import CRWNError, check_choice
 from crwn_avalanche.models.base import ContinualModel
-from crwn_avalanche.models.in_network import NetworkModel, head_of
+from crwn_avalanche.models.in_network import NetworkModel
 from crwn_avalanche.models.masks import StraightThrough, pack, unpack
 from crwn_avalanche.models.networks.changes import Gains, changed
 from crwn_avalanche.models.networks.tracing import listed
@@ -50,10 +50,18 @@ class NetworkBaseline(NetworkModel):
         network: nn.Module | str | Path,
         method: str = "head",
         network_size: int | None = None,
+        head_scale: float = 1.0,
         seed: int = 0,
     ) -> None:
         check_choice("method", method, _RATES)
-        super().__init__(input_shape, num_classes, network=network, network_size=network_size, seed=seed)
+        super().__init__(
+            input_shape,
+            num_classes,
+            network=network,
+            network_size=network_size,
+            head_scale=head_scale,
+            seed=seed,
+        )
         self.method, self.costly_encoding = method, method == "head"
         self.default_recipe = self.default_recipe.replace(**_RATES[method])
         self.independent_tasks = method not in ("shared", "batch-ensemble")
@@ -105,7 +113,7 @@ class NetworkBaseline(NetworkModel):
     def forward_task(self, features: Tensor, task: TaskState) -> Tensor:
         if self.method != "head":
             return super().forward_task(features, task)
-        return F.linear(features, *head_of(task))
+        return F.linear(features, *self._head(task))
 
     def shared_parameters(self) -> list[nn.Parameter]:
         return [] if self.method == "batch-ensemble" and len(self.tasks) > 1 else super().shared_parameters()

@@ -224,8 +224,9 @@ def _called(model: ContinualModel) -> str:
     )
     view = model.backbone.source.view
     inputs = f"inputs of shape {model.input_shape}" + (f" shown at {view.shape[-1]} px" if view else "")
+    head = f", a head scaled by {model.head_scale:g}" * (model.head_scale != 1)
     return (
-        f"{name} on {model.backbone.name} ({network}) with {model.describe_changes()}, {inputs} and "
+        f"{name} on {model.backbone.name} ({network}) with {model.describe_changes()}{head}, {inputs} and "
         f"{model.num_classes} classes"
     )
 

@@ -48,8 +48,8 @@ def chosen_rate(name, config, flags, start):
     validation = ["--split=valid", "--data.validation_size=0.2", f"--tasks={args.trial_tasks}"]
 
     def rate(step):
-        """Along ..., 0.1, 0.3, 1, 3, ..., with 1 at 0."""
-        return float(f"{1 + 2 * (step % 2)}e{step // 2}")
+        """Along ..., 0.1, 0.3, 1, 3, ..., with 1 at 0. The config's own rate takes the place of the nearest."""
+        return start if step == first else float(f"{1 + 2 * (step % 2)}e{step // 2}")
 
     def score(step):
         trial = [*validation, *flags, f"--recipe.lr={rate(step):.10f}"]
@@ -104,7 +104,8 @@ def add(line):
 def step_cost():
     """Processor seconds of a step of 32 images at 96 px, and of a pass without gradients. They take turns."""
     x, y = torch.randn(32, 3, 96, 96), torch.arange(32) % 7
-    model = crwn.ModulatedNet(x.shape[1:], 7, network=args.network)
+    kernels = read_config(find_configs("pacs/contexts")[0]).model["kernels"]
+    model = crwn.ModulatedNet(x.shape[1:], 7, network=args.network, kernels=kernels)
     model.add_task(0)
     whole = model.merge(0).requires_grad_().train().to(memory_format=torch.channels_last)
     unchanged = model.merge(0)
@@ -145,6 +146,8 @@ def wanted(name):
 lines = ["| method | rate | seeds | accuracy | by task | forgetting | bytes a task |", "| --- " * 7 + "|"]
 for name in ("contexts", "heads", "copies"):
     row(f"pacs-{name}", f"pacs/{name}", PACS, args.seeds, router=name == "contexts")
+channels_alone = ["--model.kernels=0", "--model.head_scale=1"]
+row("pacs-channels", "pacs/contexts", [*PACS, *channels_alone], args.seeds, start=0.03)
 for name in ("naive", "supsup", "batch-ensemble"):
     row(f"pacs-{name}", f"pacs/{name}", PACS)
 for rank in (1, 4):
@@ -158,7 +161,12 @@ sketches = [
     "--tasks=1",
 ]
 # One epoch, since a step in a transformer is dear. The head keeps its three.
-row("sketches-contexts", "pacs/contexts", [PACS[0], *sketches, "--recipe.epochs=1"], start=3e-3)
+row(
+    "sketches-contexts",
+    "pacs/contexts",
+    [PACS[0], *sketches, *channels_alone, "--recipe.epochs=1"],
+    start=3e-3,
+)
 row("sketches-heads", "pacs/heads", [PACS[0], *sketches])
 if wanted("step"):
     add(step_cost())

@@ -51,6 +51,48 @@ def test_logits_and_gradients_are_those_of_the_plain_formula(layers, places):
     torch.testing.assert_close(*(torch.autograd.grad(y.square().sum(), task.v)[0] for y in (ours, plain)))
 
 
+@pytest.mark.parametrize(("layers", "places"), [(None, [1, 5]), (nn.Conv2d, [0, 4])])
+@pytest.mark.parametrize(("kernels", "reached"), [(1, [0]), (2, [0, 4]), (12, [0, 4])])
+def test_gains_in_kernels_and_a_scaled_head_follow_the_plain_formula(layers, places, kernels, reached):
+    model, network = modulated(layers=layers, kernels=kernels, head_scale=0.5), convolutional().eval()
+    task, x = model.task(1), X
+    parts = task.v.split([*model.gains.values(), *(network[place].weight[0].numel() for place in reached)])
+    for place, layer in enumerate(network):
+        if place in reached:
+            weight = layer.weight * (1 + parts[2 + reached.index(place)].view(-1, 3, 3))
+            weight = weight + (layer.weight - weight).sum((2, 3), keepdim=True) / 9
+            x = F.conv2d(x, weight, layer.bias, layer.stride, layer.padding)
+        else:
+            x = layer(x)
+        if place in places:
+            x = x * (1 + parts[places.index(place)])[:, None, None]
+    ours, plain = model.train()(X, 1), 0.5 * headed(x, task)
+    torch.testing.assert_close(ours, plain)
+    torch.testing.assert_close(*(torch.autograd.grad(y.square().sum(), task.v)[0] for y in (ours, plain)))
+    assert_merges(model)
+
+
+def test_gains_in_kernels_skip_those_of_one_position_and_leave_even_patches_alone():
+    network = nn.Sequential(nn.Conv1d(3, 4, 1), nn.Conv1d(4, 6, 3, groups=2))
+    model = with_tasks(ModulatedNet((3, 7), 4, network=network, layers="0", kernels=1))
+    assert len(model.task_vector(1)) == 4 + 2 * 3
+    merged, even, uneven = model.merge(1).network[1], torch.ones(1, 4, 7), torch.arange(28.0).view(1, 4, 7)
+    torch.testing.assert_close(merged(even), network[1](even))
+    assert not torch.allclose(merged(uneven), network[1](uneven), atol=1e-3)
+
+
+def test_gains_in_kernels_and_the_heads_scale_are_stored(tmp_path):
+    check_model(ModulatedNet, SHAPE, network=convolutional(), kernels=2, head_scale=0.5)
+    model = modulated(kernels=1, head_scale=0.5)
+    crwn.save(model, tmp_path / "stored")
+    assert torch.equal(crwn.load(tmp_path / "stored", network=convolutional())(X, 1), model(X, 1))
+    crwn.save_task(model, 1, tmp_path / "task.safetensors")
+    for options in ({"kernels": 1}, {"head_scale": 0.5}):
+        other = ModulatedNet(SHAPE, 4, network=convolutional(), **options)
+        with pytest.raises(CRWNError, match=r"kernels of 1 convolution.* head scaled by 0.5"):
+            crwn.load_task(other, tmp_path / "task.safetensors")
+
+
 def test_by_default_each_channel_has_one_gain():
     network = nn.Sequential(
         *(nn.Conv2d(3, 4, 3), nn.GroupNorm(2, 4), nn.Conv2d(4, 5, 3), nn.ReLU()),
@@ -173,6 +215,8 @@ def reusing():
         ({"network": nn.Sequential(nn.MaxPool2d(2))}, r"no convolution.* 1 MaxPool2d \(such as '0'\)"),
         ({"layers": ["Conv2d", "layer4.*"]}, r"'layer4\.\*' is neither.* 2 BatchNorm2d \(such as '5'\)"),
         ({"layers": nn.Linear}, "'Linear' is neither.* 2 Conv2d"),
+        ({"kernels": -1}, "kernels must be"),
+        ({"head_scale": 0}, "head_scale must be"),
         ({"layers": []}, "at least one"),
         ({"layers": [3]}, "a type, a pattern"),
         ({"network": reusing(), "layers": "ReLU"}, r"several places, with \[4, 5\] channels"),

@@ -47,12 +47,25 @@ def _along(gain: Tensor, axis: int, ndim: int) -> Tensor:
     return gain.reshape(-1, *[1] * (ndim - 1 - axis))
 
 
-def folded(module: nn.Module, gain: Tensor, prefix: str = "") -> dict[str, Tensor]:
-    """The module's weight and bias with each output channel times its gain, under ``prefix`` and their names."""
-    return {
-        f"{prefix}.{name}".lstrip("."): tensor * _along(gain, 0, tensor.ndim)
-        for name, tensor in own_tensors(module).items()
-    }
+def folded(
+    module: nn.Module, gain: Tensor, prefix: str = "", weights: Mapping[str, Tensor] = {}
+) -> dict[str, Tensor]:
+    """The module's weight and bias with each output channel times its gain, under ``prefix`` and their names.
+
+    What ``weights`` has under such a name stands in for the module's own.
+    """
+    own = {f"{prefix}.{name}".lstrip("."): tensor for name, tensor in own_tensors(module).items()}
+    return {key: weights.get(key, tensor) * _along(gain, 0, tensor.ndim) for key, tensor in own.items()}
+
+
+def reweighted(weight: Tensor, v: Tensor) -> Tensor:
+    """A convolution's ``weight (outputs, inputs, *kernel)`` times ``1 + v (inputs, *kernel)``, with each kernel
+    shifted back to the sum that it had.
+
+    The answer to an even patch so stays as it was, and the frozen statistics of a norm behind it still fit.
+    """
+    change = weight * v
+    return weight + change - change.mean(tuple(range(2, weight.ndim)), keepdim=True)
 
 
 @torch.no_grad()
