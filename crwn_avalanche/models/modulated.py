@@ -1,7 +1,6 @@
 """Contexts inside any network."""
 
 from collections.abc import Sequence
-from operator import attrgetter
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +10,13 @@ from torch import Tensor, nn
 from crwn_avalanche.errors import CRWNError, check_int
 from crwn_avalanche.models.in_network import NetworkModel
 from crwn_avalanche.models.networks.changes import Gains, folded, reweighted
-from crwn_avalanche.models.networks.tracing import default_layers, kernel_weights, listed, named_layers
+from crwn_avalanche.models.networks.tracing import (
+    default_layers,
+    kernel_shapes,
+    listed,
+    named_layers,
+    own_tensors,
+)
 from crwn_avalanche.models.tasks import TaskState
 from crwn_avalanche.registry import register
 from crwn_avalanche.text import counted
@@ -86,8 +91,8 @@ class ModulatedNet(NetworkModel):
                     "channels, so one set of gains cannot serve it: leave it out of `layers`"
                 )
         check_int("kernels", kernels, 0)
-        shapes = kernel_weights(self.backbone.network, traced)
-        self._kernels = {key: shape[1:] for key, shape in [*shapes.items()][:kernels]}
+        shapes = kernel_shapes(self.backbone.network, traced)
+        self._kernels = dict([*shapes.items()][:kernels])
         self._sizes = [*self.gains.values(), *(shape.numel() for shape in self._kernels.values())]
         # A named network gets images with their channels last, and would reorder its weights on every pass.
         for module in self.backbone.network.modules() if self.backbone.source.view else ():
@@ -113,8 +118,10 @@ class ModulatedNet(NetworkModel):
                 weights |= folded(network.get_submodule(layer.name), 1 + next(parts), layer.name)
             else:
                 outputs.append((layer, 1 + next(parts)))
-        for key, shape in self._kernels.items():
-            weights[key] = reweighted(attrgetter(key)(network), next(parts).view(shape))
+        for name, shape in self._kernels.items():
+            # Its attribute `weight` may be another task's, while another thread has the network.
+            weight = own_tensors(network.get_submodule(name))["weight"]
+            weights[f"{name}.weight".lstrip(".")] = reweighted(weight, next(parts).view(shape))
         return weights, outputs
 
     def describe_changes(self) -> str:

@@ -13,6 +13,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import crwn_avalanche as crwn
 from crwn_avalanche import CRWNError, ModulatedNet, NetworkBaseline
+from crwn_avalanche.models.networks.changes import changed
 from crwn_avalanche.testing import check_model
 
 SHAPE = (3, 8, 8)
@@ -182,6 +183,15 @@ def test_threads_may_ask_for_different_tasks_at_once():
     with ThreadPoolExecutor(4) as pool:
         answers = list(pool.map(lambda label: model(X, label), labels))
     assert all(torch.equal(answer, expected[label]) for answer, label in zip(answers, labels, strict=True))
+
+
+def test_a_tasks_weights_are_its_own_while_another_task_has_the_network():
+    """A thread works out its task's weights before it waits for the network."""
+    model = modulated(kernels=2)
+    alone, _ = model.changes(model.task(1))
+    with changed(model.backbone.network, *model.changes(model.task(0))):
+        meanwhile, _ = model.changes(model.task(1))
+    torch.testing.assert_close(meanwhile, alone, rtol=0, atol=0)
 
 
 class Standardised(nn.Conv2d):

@@ -127,12 +127,14 @@ def default_layers(layers: Sequence[Layer]) -> list[Layer]:
     return [each for each in layers if each in attention or widens(each) or "BatchNorm2d" in each.types]
 
 
-def kernel_weights(network: nn.Module, layers: Sequence[Layer]) -> dict[str, torch.Size]:
-    """The shapes, by dotted name, of the weights of those convolutions whose kernels have several positions."""
-    products = [each.name for each in layers if each.kind == "product"]
-    held = {f"{name}.weight".lstrip("."): own_tensors(network.get_submodule(name)) for name in products}
-    shapes = {key: tensors["weight"].shape for key, tensors in held.items() if "weight" in tensors}
-    return {key: shape for key, shape in shapes.items() if shape[2:].numel() > 1}
+def kernel_shapes(network: nn.Module, layers: Sequence[Layer]) -> dict[str, torch.Size]:
+    """``(inputs, *kernel)`` by layer, for those convolutions whose kernels have several positions."""
+    shapes = {}
+    for layer in layers:
+        weight = own_tensors(network.get_submodule(layer.name)).get("weight")
+        if layer.kind == "product" and weight is not None and weight.shape[2:].numel() > 1:
+            shapes[layer.name] = weight.shape[1:]
+    return shapes
 
 
 def _last_name(layer: Layer) -> str:
