@@ -5,11 +5,11 @@ import time
 from pathlib import Path
 from typing import Any
 
-from torch.utils.tensorboard import SummaryWriter
 from torch.utils.tensorboard.summary import hparams
 
 from crwn_avalanche.records.config import Config
 from crwn_avalanche.records.folder import EVENTS_SUFFIX, own_events
+from crwn_avalanche.report.event_writer import open_writer
 from crwn_avalanche.report.figures import accuracy_matrix_figure
 from crwn_avalanche.report.style import to_pixels
 from crwn_avalanche.text import printable
@@ -32,7 +32,7 @@ class EventLog:
         # TensorBoard reads the files in the order of their names, which begin with the second.
         if any(name.split(".")[3] == str(int(time.time())) for name in sizes):
             time.sleep(1)
-        self.writer = SummaryWriter(str(folder / "tensorboard"), filename_suffix=EVENTS_SUFFIX)
+        self.writer = open_writer(folder / "tensorboard", EVENTS_SUFFIX)
 
     def log_metrics(self, values: list[Any]) -> None:
         for value in values:

@@ -22,6 +22,7 @@ from crwn_avalanche.errors import CRWNError, NotApplicable, check_int
 from crwn_avalanche.models.base import ContinualModel
 from crwn_avalanche.paths import user_path
 from crwn_avalanche.report import choices, geometry, style
+from crwn_avalanche.report.event_writer import open_writer
 from crwn_avalanche.seeding import using_threads
 
 _DRAWINGS = 4
@@ -63,7 +64,7 @@ class Board:
         with ExitStack() as cleanup, using_threads(1):
             writer = fallback if self.writer is None else self.writer
             if isinstance(writer, str | Path):  # opened only now, so that other ranks write no event file
-                writer = cleanup.enter_context(SummaryWriter(str(user_path(writer))))
+                writer = cleanup.enter_context(open_writer(user_path(writer)))
             with self._or_say_why(writer, "model", step):
                 self._draw(writer, views.continual(model), data, step, whole)
             writer.flush()
