@@ -18,10 +18,11 @@ from crwn_avalanche.models.solved import BATCH, CALIBRATED_ON, SolvedModel
 from crwn_avalanche.models.sums import Portion, Sums, add_products
 from crwn_avalanche.registry import register
 
+_OF_BLOCKS = ("squares", "blocks")
 # These encoders bring defaults of their own, which were chosen on validation data. The square loss, by which
 # `auto` chooses, wants four times the ridge that is most accurate for patches.
 _OWN_DEFAULTS: dict[str, dict[str, Any]] = {
-    "blocks": {"units": 7000, "ridge": "auto", "balance": 0.5},
+    **{name: {"units": 7000, "ridge": "auto", "balance": 0.5} for name in _OF_BLOCKS},
     "patches": {"units": 14_336, "ridge": 300.0, "balance": 0.5},
 }
 # A class with far fewer examples than this scores much lower on new images than on its own.
@@ -38,8 +39,8 @@ class ClosedFormNet(SolvedModel):
     Args:
         expansion: Units for each input. Memory grows with the square of the units.
         units: The number of units, in place of ``expansion``.
-        encoder: As for ``FlyNet``. By default ``pooled``, and behind a backbone ``blocks``, which brings
-            defaults of its own: 7,000 units, ``ridge="auto"``, ``balance=0.5`` and ``backbone_output="blocks"``.
+        encoder: As for ``FlyNet``. By default ``pooled``, and behind a backbone ``blocks``. It and ``squares`` bring
+            defaults of their own: 7,000 units, ``ridge="auto"``, ``balance=0.5`` and ``backbone_output="blocks"``.
             ``patches`` brings 14,336 units, ``ridge=300`` and ``balance=0.5``.
         ridge: ``λ``, by default 30. ``auto`` chooses it again as the examples grow, from a fifth of each class.
         balance: Each class's scores are divided by this power of its strength, which keeps a rare class from being
@@ -169,6 +170,6 @@ def _defaults(given: Mapping[str, Any]) -> dict[str, Any]:
     defaults |= _OWN_DEFAULTS.get(encoder, {})
     if given.get("expansion", 3) != 3:
         defaults.pop("units", None)
-    if behind and encoder == "blocks":
+    if behind and encoder in _OF_BLOCKS:
         defaults["backbone_output"] = "blocks"
     return {name: value for name, value in defaults.items() if given.get(name) is None}

@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 from crwn_avalanche import CRWNError, FlyNet, Recipe
 from crwn_avalanche.data.mnist import SAMPLE, read_mnist
 from crwn_avalanche.errors import NotApplicable
+from crwn_avalanche.models.encoders import make_encoder
 from crwn_avalanche.models.encoders.sparse import distinct
 
 ENCODERS = ("paper", "local", "pooled", "gaussian")
@@ -69,6 +70,19 @@ def test_pooled_features_do_not_depend_on_the_batch():
     torch.testing.assert_close(whole, model.encode(x), atol=1e-3, rtol=0)
     with pytest.raises(NotApplicable):
         model.projection()
+
+
+def test_squares_are_those_of_the_first_two_outputs_with_all_outputs_beside_them():
+    draws = torch.Generator().manual_seed(0)
+    encoder = make_encoder("squares", (12,), 20_000, draws)
+    encoder.take_parts([5, 4, 3])
+    x = 7 * torch.randn(6, 12, generator=draws)
+    first, second, third = (part / part.norm(dim=1, keepdim=True) for part in x.split([5, 4, 3], 1))
+    random, linear = encoder(x).split([20_000, 12], 1)
+    cosines = (first @ first.T + second @ second.T / 4) / 1.25
+    # For standard normal projections, the mean product of two squares is 1 + 2 cos².
+    torch.testing.assert_close(random @ random.T, (1 + 2 * cosines**2) / 3, atol=0.06, rtol=0)
+    torch.testing.assert_close(linear, 1.5 * torch.cat([first, second, third], 1))
 
 
 def test_the_default_is_the_papers_model():

@@ -27,6 +27,7 @@ MODELS = {
     "fecam": lambda: FeCAM(12, 2),
     "ranpac": lambda: RanPAC(12, 2, units=80, ridge=100.0),
     "ours": lambda: ClosedFormNet(12, 2, encoder="blocks", units=80),
+    "ours on squares": lambda: ClosedFormNet(12, 2, encoder="squares", units=80),
 }
 
 
@@ -151,7 +152,7 @@ def test_any_order_ends_the_same_and_resumes(name, tmp_path):
     )
 
 
-@pytest.mark.parametrize("name", ["ours", "slda"])
+@pytest.mark.parametrize("name", ["ours", "ours on squares", "slda"])
 def test_neither_a_later_task_nor_the_test_set_shapes_what_is_learned(name):
     later_changed = torch.where((Y < 2)[:, None], X, 5 * X.flip(0))
     strategies = [ClosedForm(model=MODELS[name](), evaluator=evaluator()) for _ in range(2)]
@@ -169,12 +170,13 @@ def test_a_handful_of_examples_is_enough(name, each):
     assert (fitted(MODELS[name](), x, y)(test).argmax(1) == test_y).float().mean() > 0.9
 
 
-def test_a_rare_class_is_not_drowned():
+@pytest.mark.parametrize("encoder", ["blocks", "squares"])
+def test_a_rare_class_is_not_drowned(encoder):
     x, y = clouds(3000, noise=1.2)
     kept, (test, test_y) = (y > 0) | (torch.arange(3000) < 60), clouds(1200, noise=1.2, seed=1)
     recalls = []
     for balance in (0.0, None):
-        model = fitted(ClosedFormNet(12, 6, encoder="blocks", units=200, balance=balance), x[kept], y[kept])
+        model = fitted(ClosedFormNet(12, 6, encoder=encoder, units=200, balance=balance), x[kept], y[kept])
         recalls.append((model(test[test_y == 0]).argmax(1) == 0).float().mean())
     assert recalls[1] > recalls[0] + 0.1
 

@@ -1,4 +1,4 @@
-"""An encoder for a pretrained network's features."""
+"""Encoders for a pretrained network's features."""
 
 import math
 from collections.abc import Sequence
@@ -14,6 +14,7 @@ from crwn_avalanche.registry import register
 # Chosen on validation data. Random units gain nothing from the earlier blocks, but a linear read-out of them does.
 _MIXED_PARTS = 2
 _LINEAR_WEIGHT = 1.5
+_SECOND_WEIGHT = 0.5
 
 
 @register("encoder", "blocks")
@@ -38,7 +39,24 @@ class BlocksEncoder(Encoder):
 
     def forward(self, features: Tensor) -> Tensor:
         parts = [F.normalize(part) for part in features.to(self.weight.dtype).split(self.widths, 1)]
-        # The factor gives the random features about unit length too.
-        mixed = F.normalize(torch.cat(parts[:_MIXED_PARTS], 1)) * (2 / self.weight.shape[1]) ** 0.5
-        random = (mixed @ self.weight).relu_()
+        random = self._random(parts[:_MIXED_PARTS])
         return torch.cat([random, *(_LINEAR_WEIGHT * part for part in parts)], 1)
+
+    def _random(self, parts: list[Tensor]) -> Tensor:
+        # The factor gives the random features about unit length too.
+        mixed = F.normalize(torch.cat(parts, 1)) * (2 / self.weight.shape[1]) ** 0.5
+        return (mixed @ self.weight).relu_()
+
+
+@register("encoder", "squares")
+class SquaresEncoder(BlocksEncoder):
+    """As ``blocks``, but a random unit is the square of its projection, and the second output counts half.
+
+    A rectifier spreads a unit over all even powers of the features. A few thousand units cannot even span the second
+    powers, so it pays to spend them on those alone.
+    """
+
+    def _random(self, parts: list[Tensor]) -> Tensor:
+        mixed = F.normalize(torch.cat([parts[0], *(_SECOND_WEIGHT * part for part in parts[1:])], 1))
+        # A standard normal's fourth moment is 3, so these features have about unit length too.
+        return (mixed * (3 * self.weight.shape[1]) ** -0.25 @ self.weight).square()
