@@ -12,6 +12,7 @@ from typing_extensions import Unpack
 from crwn_avalanche.errors import check_memory, check_number
 from crwn_avalanche.models import ridge as regression
 from crwn_avalanche.models.backbone import BackboneOptions
+from crwn_avalanche.models.blend import blended, support
 from crwn_avalanche.models.encoders import count_units
 from crwn_avalanche.models.encoders.base import Encoder
 from crwn_avalanche.models.solved import BATCH, CALIBRATED_ON, SolvedModel
@@ -22,14 +23,13 @@ _OF_BLOCKS = ("squares", "blocks")
 # These encoders bring defaults of their own, which were chosen on validation data. The square loss, by which
 # `auto` chooses, wants four times the ridge that is most accurate for patches.
 _OWN_DEFAULTS: dict[str, dict[str, Any]] = {
-    **{name: {"units": 7000, "ridge": "auto", "balance": 0.5} for name in _OF_BLOCKS},
+    "blocks": {"units": 7000, "ridge": "auto", "balance": 0.5},
+    "squares": {"units": 7000, "ridge": "auto", "balance": 0.75, "blend": True},
     "patches": {"units": 14_336, "ridge": 300.0, "balance": 0.5},
 }
-# A class with far fewer examples than this scores much lower on new images than on its own.
-_AMPLE = 100
 
 
-@register("model", formerly={"balance": 0.0})
+@register("model", formerly={"balance": 0.0, "blend": False})
 class ClosedFormNet(SolvedModel):
     """``y = W h(x)`` with ``Wᵀ = (HᵀH + λI)⁻¹ HᵀY`` over all examples so far.
 
@@ -39,12 +39,15 @@ class ClosedFormNet(SolvedModel):
     Args:
         expansion: Units for each input. Memory grows with the square of the units.
         units: The number of units, in place of ``expansion``.
-        encoder: As for ``FlyNet``. By default ``pooled``, and behind a backbone ``blocks``. It and ``squares`` bring
-            defaults of their own: 7,000 units, ``ridge="auto"``, ``balance=0.5`` and ``backbone_output="blocks"``.
+        encoder: As for ``FlyNet``. By default ``pooled``, and behind a backbone ``blocks``, which brings
+            defaults of its own: 7,000 units, ``ridge="auto"``, ``balance=0.5`` and ``backbone_output="blocks"``.
+            ``squares`` brings the same, but with ``balance=0.75`` and ``blend=True``.
             ``patches`` brings 14,336 units, ``ridge=300`` and ``balance=0.5``.
         ridge: ``λ``, by default 30. ``auto`` chooses it again as the examples grow, from a fifth of each class.
         balance: Each class's scores are divided by this power of its strength, which keeps a rare class from being
             drowned: the score of its own mean, times ``n / (n + 100)`` for its ``n`` examples. By default 0.
+        blend: Whether a class's score draws on those of the classes that it resembles. Its strength is then
+            ``n / (n + 100)`` alone. By default false.
     """
 
     knee = regression.KNEE
@@ -63,6 +66,7 @@ class ClosedFormNet(SolvedModel):
         encoder: str | None = None,
         ridge: float | str | None = None,
         balance: float | None = None,
+        blend: bool | None = None,
         seed: int = 0,
         **options: Unpack[BackboneOptions],
     ) -> None:
@@ -71,11 +75,12 @@ class ClosedFormNet(SolvedModel):
             "encoder": encoder,
             "ridge": ridge,
             "balance": balance,
+            "blend": blend,
             **options,
         }
         given |= _defaults({"expansion": expansion, **given})
         self.arguments |= self.dependent_defaults(self.arguments)
-        self.ridge, self.balance = given.pop("ridge"), given.pop("balance")
+        self.ridge, self.balance, self.blend = given.pop("ridge"), given.pop("balance"), given.pop("blend")
         name, units = given.pop("encoder"), given.pop("units")
         super().__init__(input_shape, num_classes, seed=seed, **given)
         regression.check_ridge(self.ridge)
@@ -124,9 +129,10 @@ class ClosedFormNet(SolvedModel):
         rows = portion.held_rows(CALIBRATED_ON)
         vectors, labels = self.vectors_of(portion, rows), portion.labels[rows]
         readout, scores = regression.solve(total, ridge, vectors, labels, rough=self.rough_products)
-        if self.balance:
-            support = total.counts / (total.counts + _AMPLE)
-            strength = (total.means * readout).sum(1) * support / support.max().clamp_min(1e-9)
+        if self.blend and total.counts.any():
+            readout, scores = blended(total, readout, self.balance, vectors, labels, scores)
+        elif self.balance:
+            strength = (total.means * readout).sum(1) * support(total.counts)
             weights = strength.clamp_min(1e-3) ** -self.balance
             readout, scores = readout * weights[:, None], scores * weights
         accuracy = self._adopt(total, {"readout": readout}, scores, labels)
@@ -165,6 +171,7 @@ def _defaults(given: Mapping[str, Any]) -> dict[str, Any]:
         "encoder": "blocks" if behind else "pooled",
         "ridge": 30.0,
         "balance": 0.0,
+        "blend": False,
     }
     encoder = given.get("encoder") or defaults["encoder"]
     defaults |= _OWN_DEFAULTS.get(encoder, {})
