@@ -36,6 +36,7 @@ class Recipe:
         lr: The learning rate, at its peak if there is a schedule.
         first_task_lr: Another rate for the model's first task.
         momentum: For ``sgd`` and ``rmsprop``.
+        beta1: For ``adam`` and ``adamw``: how much of the mean gradient each step keeps.
         weight_decay: As in torch's optimiser of that name.
         schedule: ``constant``, or ``linear`` decay to zero over the task.
         warmup_steps: Steps over which the rate first rises from zero.
@@ -55,6 +56,7 @@ class Recipe:
     lr: float = 0.01
     first_task_lr: float | None = None
     momentum: float = 0.0
+    beta1: float = 0.9
     weight_decay: float = 0.0
     schedule: str = "constant"
     warmup_steps: int = 0
@@ -71,11 +73,14 @@ class Recipe:
         if self.first_task_lr is not None:
             check_number("first_task_lr", self.first_task_lr)
         check_number("momentum", self.momentum, zero=True, below=1)
+        check_number("beta1", self.beta1, zero=True, below=1)
         check_number("weight_decay", self.weight_decay, zero=True)
         check_int("warmup_steps", self.warmup_steps, 0)
         check_int("batch_size", self.batch_size)
         if self.momentum and self.optimizer.startswith("adam"):
-            raise CRWNError(f"momentum applies to sgd and rmsprop, not to {self.optimizer}")
+            raise CRWNError(f"momentum applies to sgd and rmsprop, not to {self.optimizer}, which has beta1")
+        if self.beta1 != Recipe.beta1 and not self.optimizer.startswith("adam"):
+            raise CRWNError(f"beta1 applies to adam and adamw, not to {self.optimizer}, which has momentum")
         if self.steps is None and self.epochs is None:
             object.__setattr__(self, "steps", 1000)
         if self.epochs is None:
@@ -101,7 +106,9 @@ class Recipe:
         return peak * max(total_steps - step, 0) / max(total_steps - self.warmup_steps, 1)
 
     def make_optimizer(self, parameters: Iterable[Tensor]) -> torch.optim.Optimizer:
-        extra = {"momentum": self.momentum} if self.momentum else {}
+        extra: dict[str, Any] = {"momentum": self.momentum} if self.momentum else {}
+        if self.optimizer.startswith("adam"):
+            extra["betas"] = (float(self.beta1), 0.999)
         return _OPTIMIZERS[self.optimizer](parameters, lr=self.lr, weight_decay=self.weight_decay, **extra)
 
     def criterion(self, logits: Tensor, labels: Tensor) -> Tensor:

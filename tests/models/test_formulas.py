@@ -95,7 +95,24 @@ def test_schedule_and_square_loss():
     assert recipe.criterion(torch.tensor([[1.0, 2.0], [0.0, 0.0]]), torch.tensor([0, 1])) == 2.5
 
 
-@pytest.mark.parametrize("bad", [{"lr": 0}, {"lr": float("nan")}, {"steps": 0}, {"steps": 1, "epochs": 1}])
+@pytest.mark.parametrize("optimizer", ["adam", "adamw"])
+@pytest.mark.parametrize("beta1", [0, 0.7])
+def test_beta1_is_what_adam_keeps_of_the_mean_gradient(optimizer, beta1):
+    weight = torch.zeros((), requires_grad=True)
+    stepper = Recipe(optimizer=optimizer, lr=1, beta1=beta1).make_optimizer([weight])
+    for gradient in (1.0, -1.0):
+        weight.grad = torch.tensor(gradient)
+        stepper.step()
+    assert weight.item() == pytest.approx(-1 + (1 - beta1) / (1 + beta1), abs=1e-5)
+
+
+@pytest.mark.parametrize(
+    "bad",
+    [
+        *({"lr": 0}, {"lr": float("nan")}, {"steps": 0}, {"steps": 1, "epochs": 1}),
+        *({"beta1": 1, "optimizer": "adam"}, {"beta1": 0.5, "optimizer": "sgd"}),
+    ],
+)
 def test_impossible_recipes(bad):
     with pytest.raises(CRWNError, match=next(iter(bad))):
         Recipe(**bad)
