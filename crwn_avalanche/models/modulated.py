@@ -1,15 +1,17 @@
 """Contexts inside any network."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from crwn_avalanche.errors import CRWNError, check_int
+from crwn_avalanche.errors import CRWNError, check_choice, check_int
 from crwn_avalanche.models.in_network import NetworkModel
-from crwn_avalanche.models.networks.changes import Gains, folded, reweighted
+from crwn_avalanche.models.networks.changes import Gains, folded
+from crwn_avalanche.models.networks.kernel_gains import convolve, is_plain, reweighted
 from crwn_avalanche.models.networks.tracing import (
     default_layers,
     kernel_shapes,
@@ -38,6 +40,8 @@ class ModulatedNet(NetworkModel):
             networks every norm, and every convolution or linear layer that no norm follows.
         kernels: In up to this many convolutions, counted from the input, each input channel also gets a gain for
             each position of the kernel. Those with kernels of one position are not counted.
+        gain_storage: ``float16`` rounds a task's gains when it has been learned, which halves their bytes.
+            Training and arithmetic keep the model's own precision.
         network_size: The side to which images are stretched for a named network. By default their longer one.
         head_scale: A fixed factor on the head. Under Adam, the head then trains at this times the rate.
         seed: Decides the order of examples, unless the strategy has a seed of its own.
@@ -61,10 +65,12 @@ class ModulatedNet(NetworkModel):
         network: nn.Module | str | Path,
         layers: str | type | Sequence[str | type] | None = None,
         kernels: int = 0,
+        gain_storage: str = "float32",
         network_size: int | None = None,
         head_scale: float = 1.0,
         seed: int = 0,
     ) -> None:
+        check_choice("gain_storage", gain_storage, ("float32", "float16"))
         super().__init__(
             input_shape,
             num_classes,
@@ -73,6 +79,7 @@ class ModulatedNet(NetworkModel):
             head_scale=head_scale,
             seed=seed,
         )
+        self._rounds_gains = gain_storage == "float16"
         traced, name = self._traced, self.backbone.name
         if layers is None:
             self._layers = default_layers(traced)
@@ -93,6 +100,7 @@ class ModulatedNet(NetworkModel):
         check_int("kernels", kernels, 0)
         shapes = kernel_shapes(self.backbone.network, traced)
         self._kernels = dict([*shapes.items()][:kernels])
+        self._plain = {key for key in self._kernels if is_plain(self.backbone.network.get_submodule(key))}
         self._sizes = [*self.gains.values(), *(shape.numel() for shape in self._kernels.values())]
         # A named network gets images with their channels last, and would reorder its weights on every pass.
         for module in self.backbone.network.modules() if self.backbone.source.view else ():
@@ -107,21 +115,26 @@ class ModulatedNet(NetworkModel):
     def make_changes(self) -> dict[str, Tensor]:
         return {"v": nn.Parameter(torch.zeros(sum(self._sizes)))}
 
-    def changes(self, task: TaskState) -> tuple[dict[str, Tensor], Gains]:
+    def changes(self, task: TaskState) -> tuple[dict[str, Any], Gains]:
         """A norm multiplies each channel anyway, so its gain costs nothing there. A product's gain goes on its
         output: in its weights, it would need their gradient, which is as dear as the layer itself."""
-        network, parts = self.backbone.network, iter(task.v.split(self._sizes))
-        weights: dict[str, Tensor] = {}
+        network, parts = self.backbone.network, iter(self.vector_of(task).split(self._sizes))
+        weights: dict[str, Any] = {}
         outputs = []
         for layer in self._layers:
             if layer.scaled:
                 weights |= folded(network.get_submodule(layer.name), 1 + next(parts), layer.name)
             else:
                 outputs.append((layer, 1 + next(parts)))
+        # On a GPU, the gradient of `convolve` is summed in no fixed order, so runs would not repeat.
+        trains_on_cpu = self.training and torch.is_grad_enabled() and self.device.type == "cpu"
         for name, shape in self._kernels.items():
-            # Its attribute `weight` may be another task's, while another thread has the network.
-            weight = own_tensors(network.get_submodule(name))["weight"]
-            weights[f"{name}.weight".lstrip(".")] = reweighted(weight, next(parts).view(shape))
+            conv, v = network.get_submodule(name), next(parts).view(shape)
+            if trains_on_cpu and name in self._plain:
+                weights[f"{name}.forward".lstrip(".")] = partial(convolve, conv, v)
+            else:
+                # Its attribute `weight` may be another task's, while another thread has the network.
+                weights[f"{name}.weight".lstrip(".")] = reweighted(own_tensors(conv)["weight"], v)
         return weights, outputs
 
     def describe_changes(self) -> str:
@@ -131,7 +144,25 @@ class ModulatedNet(NetworkModel):
         return f"{sum(self._sizes):,} gains on {places}"
 
     def vector_of(self, task: TaskState) -> Tensor:
-        return task.v
+        return task.v.to(self.placeholder.dtype)
+
+    def add_task(self, label: int) -> None:
+        super().add_task(label)
+        self._keep_gains_as(self.placeholder.dtype, label)
+
+    def finish_task(self, label: int) -> None:
+        super().finish_task(label)
+        if self._rounds_gains:
+            self._keep_gains_as(torch.float16, label)
+
+    def _prepare_task(self, label: int, stored: Mapping[str, Tensor]) -> None:
+        super()._prepare_task(label, stored)
+        if self._rounds_gains and "v" in stored and stored["v"].dtype == torch.float16:
+            self._keep_gains_as(torch.float16, label)
+
+    def _keep_gains_as(self, dtype: torch.dtype, label: int) -> None:
+        if (v := self.task(label).v).dtype != dtype:
+            self._replace(label, v=nn.Parameter(v.detach().to(dtype), v.requires_grad))
 
 
 def _words(layers: Any) -> list[str]:

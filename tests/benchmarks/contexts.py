@@ -129,7 +129,7 @@ def step_cost():
     }
     jobs["a step of gains"]()
     merged, seconds = model.merge(0), {name: [] for name in jobs}
-    for _ in range(4):
+    for _ in range(10):
         for name, job in jobs.items():
             start = time.process_time()
             job()
@@ -146,12 +146,14 @@ def wanted(name):
 lines = ["| method | rate | seeds | accuracy | by task | forgetting | bytes a task |", "| --- " * 7 + "|"]
 for name in ("contexts", "heads", "copies"):
     row(f"pacs-{name}", f"pacs/{name}", PACS, args.seeds, router=name == "contexts")
-channels_alone = ["--model.kernels=0", "--model.head_scale=1"]
+default_adam = ["--recipe.beta1=0.9", "--recipe.warmup_steps=10"]
+channels_alone = ["--model.kernels=0", "--model.head_scale=1", "--model.gain_storage=float32", *default_adam]
 row("pacs-channels", "pacs/contexts", [*PACS, *channels_alone], args.seeds, start=0.03)
 for name in ("naive", "supsup", "batch-ensemble"):
     row(f"pacs-{name}", f"pacs/{name}", PACS)
 for rank in (1, 4):
-    row(f"lora-{rank}", "pacs/contexts", [*PACS, "--model=lora.LoRA", f"--model.rank={rank}"], start=3e-3)
+    lora = ["--model=lora.LoRA", f"--model.rank={rank}", *default_adam]
+    row(f"lora-{rank}", "pacs/contexts", [*PACS, *lora], start=3e-3)
 for name in ("contexts", "heads"):
     row(f"omniglot-{name}", f"omniglot/{name}", [f"--data.path={args.omniglot}", PACS[1]])
 sketches = [

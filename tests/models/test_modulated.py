@@ -82,6 +82,58 @@ def test_gains_in_kernels_skip_those_of_one_position_and_leave_even_patches_alon
     assert not torch.allclose(merged(uneven), network[1](uneven), atol=1e-3)
 
 
+@pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last])
+@pytest.mark.parametrize(
+    ("options", "by_patches"),
+    [
+        ({"padding": 1}, True),
+        ({"kernel_size": (2, 3), "stride": (2, 1), "padding": (0, 2), "bias": False}, True),
+        ({"out_channels": 20, "padding": 1}, False),
+        ({"groups": 3}, False),
+        ({"dilation": 2, "padding": 1}, False),
+        ({"padding": 1, "padding_mode": "reflect"}, False),
+        ({"padding": "same"}, False),
+    ],
+)
+def test_training_on_few_patches_follows_the_plain_formula_with_less_work(options, by_patches, layout):
+    torch.manual_seed(0)
+    conv = nn.Conv2d(**{"in_channels": 3, "out_channels": 90, "kernel_size": 3, **options})
+    network = nn.Sequential(nn.Conv2d(3, 3, 1), conv, nn.ReLU(inplace=True)).to(memory_format=layout)
+    model = with_tasks(ModulatedNet((3, 5, 4), 4, network=network, kernels=1))
+    results, work = [], []
+    for training in (True, False):
+        with FlopCounterMode(display=False) as counter:
+            logits = model.train(training)(X[:3, :, :5, :4], 1)
+            results.append([logits, *torch.autograd.grad(logits.square().mean(), model.task_parameters(1))])
+        work.append(counter.get_total_flops())
+    torch.testing.assert_close(*results, rtol=1e-4, atol=1e-4)
+    assert (work[0] < 0.8 * work[1]) == by_patches
+
+
+def test_gains_of_a_learned_task_can_be_stored_in_half_the_bytes(tmp_path):
+    check_model(ModulatedNet, SHAPE, network=convolutional(), kernels=2, gain_storage="float16")
+    model, exact = modulated(kernels=2, gain_storage="float16"), modulated(kernels=2)
+    for one in (model, exact):
+        one.finish_task(1)
+    gains = exact.task(1).v
+    assert exact.stored_bytes(1) - model.stored_bytes(1) == 2 * len(gains)
+    gains.data = gains.half().float()
+    assert torch.equal(model(X, 1), exact(X, 1))
+    torch.testing.assert_close(model.task_vector(1), exact.task_vector(1), rtol=0, atol=0)
+    assert_merges(model)
+
+    crwn.save(model, tmp_path / "stored")
+    crwn.save_task(model, 1, tmp_path / "task")
+    loaded = crwn.load(tmp_path / "stored", network=convolutional())
+    assert [loaded.task(label).v.dtype for label in (0, 1)] == [torch.float32, torch.float16]
+    for storage in ("float32", "float16"):
+        other = ModulatedNet(SHAPE, 4, network=convolutional(), kernels=2, gain_storage=storage).eval()
+        assert torch.equal(other(X, crwn.load_task(other, tmp_path / "task")), model(X, 1))
+        assert other.task(1).v.dtype == getattr(torch, storage)
+    model.add_task(1)
+    torch.testing.assert_close(model.task(1).v, gains, rtol=0, atol=0)
+
+
 def test_gains_in_kernels_and_the_heads_scale_are_stored(tmp_path):
     check_model(ModulatedNet, SHAPE, network=convolutional(), kernels=2, head_scale=0.5)
     model = modulated(kernels=1, head_scale=0.5)
@@ -226,6 +278,7 @@ def reusing():
         ({"layers": ["Conv2d", "layer4.*"]}, r"'layer4\.\*' is neither.* 2 BatchNorm2d \(such as '5'\)"),
         ({"layers": nn.Linear}, "'Linear' is neither.* 2 Conv2d"),
         ({"kernels": -1}, "kernels must be"),
+        ({"gain_storage": "int8"}, "gain_storage.*float16"),
         ({"head_scale": 0}, "head_scale must be"),
         ({"layers": []}, "at least one"),
         ({"layers": [3]}, "a type, a pattern"),

@@ -15,7 +15,9 @@ import crwn_avalanche as crwn
 
 def run(**hardware):
     benchmark = styles(own_classes=True, augment="RandomHorizontalFlip")
-    model = crwn.ModulatedNet(benchmark.input_shape, benchmark.n_classes, network=convolutional())
+    model = crwn.ModulatedNet(
+        benchmark.input_shape, benchmark.n_classes, network=convolutional(), gain_storage="float16"
+    )
     strategy = crwn.CRWN(model=model, router=True, train_mb_size=8, evaluator=evaluator(), **hardware)
     return {"scores": learn(strategy, benchmark), "mode": strategy.parallel, "state": model.state_dict()}
 

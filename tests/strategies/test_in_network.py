@@ -24,6 +24,7 @@ from crwn_avalanche.records.config import shipped_names
 SHAPE = (3, 8, 8)
 RECIPE = crwn.Recipe(optimizer="adam", lr=0.1, epochs=2, batch_size=8)
 FLIPS = [{"name": "RandomHorizontalFlip"}, {"name": "RandomCrop", "size": 8, "padding": 1}]
+ROUNDED = {"kernels": 2, "gain_storage": "float16"}
 
 
 def strategy_for(benchmark, cls=ModulatedNet, router=False, recipe=RECIPE, **options):
@@ -114,9 +115,11 @@ def test_a_task_file_goes_to_the_same_network_and_to_no_other(routed, tmp_path):
         assert not other.tasks
 
 
-def test_earlier_logits_stay_bit_identical_and_a_resumed_run_is_the_same(tmp_path):
+@pytest.mark.parametrize("options", [{}, ROUNDED])
+def test_earlier_logits_stay_bit_identical_and_a_resumed_run_is_the_same(options, tmp_path):
     benchmark = styles(own_classes=True, augment=FLIPS)
-    whole, resumed, x = strategy_for(benchmark), strategy_for(benchmark), inputs(benchmark, 0)
+    whole, resumed = (strategy_for(benchmark, **options) for _ in range(2))
+    x = inputs(benchmark, 0)
     learn(whole, benchmark, stop=1)
     before = whole.model(x, 0)
     whole.save(tmp_path)
@@ -126,18 +129,22 @@ def test_earlier_logits_stay_bit_identical_and_a_resumed_run_is_the_same(tmp_pat
     assert same_state(resumed.model, whole.model)
 
 
-def test_lightning_learns_what_the_strategy_learns():
+@pytest.mark.parametrize("options", [{}, ROUNDED])
+def test_lightning_learns_what_the_strategy_learns(options):
     benchmark = styles(own_classes=True, augment=FLIPS)
-    strategy = strategy_for(benchmark, router=True)
-    module = crwn.CRWNModule(strategy_for(benchmark).model, recipe=RECIPE, router=True)
+    strategy = strategy_for(benchmark, router=True, **options)
+    module = crwn.CRWNModule(strategy_for(benchmark, **options).model, recipe=RECIPE, router=True)
     strategy.train(benchmark.train_stream)
     crwn.fit_stream(module, crwn.StreamDataModule(benchmark), **BARE)
     torch.testing.assert_close(module.model.state_dict(), strategy.model.state_dict())
 
 
-def test_lightning_resumes_within_a_task_whose_predecessor_has_a_smaller_head(tmp_path):
+@pytest.mark.parametrize("options", [{}, ROUNDED])
+def test_lightning_resumes_within_a_task_whose_predecessor_has_a_smaller_head(options, tmp_path):
     benchmark = styles(own_classes=True, augment=FLIPS)
-    whole, resumed = (crwn.CRWNModule(strategy_for(benchmark).model, recipe=RECIPE) for _ in range(2))
+    whole, resumed = (
+        crwn.CRWNModule(strategy_for(benchmark, **options).model, recipe=RECIPE) for _ in range(2)
+    )
     Trainer(max_epochs=1, **BARE).fit(whole, crwn.StreamDataModule(benchmark))
     saving = ModelCheckpoint(tmp_path, "{step}", every_n_train_steps=4, save_top_k=-1)
     Trainer(max_steps=6, callbacks=[saving], **SAVING).fit(
@@ -241,13 +248,17 @@ def test_the_shipped_configs_run_on_any_folder(name, tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("kind", ["own", "routed", "timm", "transformers", "supsup", "head"])
+@pytest.mark.parametrize("kind", ["own", "rounded", "routed", "timm", "transformers", "supsup", "head"])
 def test_onnx_agrees_with_the_model(kind, routed, tmp_path):
     onnxruntime = pytest.importorskip("onnxruntime")
     if kind == "routed":
         model = routed[1]
     elif kind in ("supsup", "head"):
         model = with_tasks(NetworkBaseline(SHAPE, 9, network=convolutional(), method=kind))
+    elif kind == "rounded":
+        model = with_tasks(ModulatedNet(SHAPE, 9, network=convolutional(), **ROUNDED))
+        for label in (0, 1):
+            model.finish_task(label)
     elif kind == "own":
         model = with_tasks(ModulatedNet(SHAPE, 9, network=convolutional(), layers=["Conv2d", "BatchNorm2d"]))
         model.task(0).head.data[:5] = 0  # so that the two heads are stored with different numbers of rows

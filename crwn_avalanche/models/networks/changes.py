@@ -19,11 +19,11 @@ _LOCKS: weakref.WeakKeyDictionary[nn.Module, Any] = weakref.WeakKeyDictionary()
 
 
 @contextmanager
-def changed(network: nn.Module, weights: Mapping[str, Tensor] = {}, gains: Gains = ()) -> Iterator[ExitStack]:
+def changed(network: nn.Module, weights: Mapping[str, Any] = {}, gains: Gains = ()) -> Iterator[ExitStack]:
     """Within this, the network is one thread's alone. What is entered on the result ends with it.
 
     Args:
-        weights: By dotted name, tensors that stand in for the network's own.
+        weights: By dotted name, tensors that stand in for the network's own, or a function for a layer's ``forward``.
         gains: Layers whose outputs are multiplied, each by its ``(width,)``.
     """
     with _LOCKS.setdefault(network, threading.RLock()), ExitStack() as undo:
@@ -56,16 +56,6 @@ def folded(
     """
     own = {f"{prefix}.{name}".lstrip("."): tensor for name, tensor in own_tensors(module).items()}
     return {key: weights.get(key, tensor) * _along(gain, 0, tensor.ndim) for key, tensor in own.items()}
-
-
-def reweighted(weight: Tensor, v: Tensor) -> Tensor:
-    """A convolution's ``weight (outputs, inputs, *kernel)`` times ``1 + v (inputs, *kernel)``, with each kernel
-    shifted back to the sum that it had.
-
-    The answer to an even patch so stays as it was, and the frozen statistics of a norm behind it still fit.
-    """
-    change = weight * v
-    return weight + change - change.mean(tuple(range(2, weight.ndim)), keepdim=True)
 
 
 @torch.no_grad()
