@@ -44,7 +44,13 @@ def run(folder, config, flags):
     return json.loads(file.read_bytes())
 
 
-def chosen_rate(name, config, flags, start):
+def rate_flags(rate, head_rate):
+    """A head with a rate of its own keeps it while the other rate moves."""
+    scale = [f"--model.head_scale={head_rate / rate:.10f}"] if head_rate else []
+    return [f"--recipe.lr={rate:.10f}", *scale]
+
+
+def chosen_rate(name, config, flags, start, head_rate):
     validation = ["--split=valid", "--data.validation_size=0.2", f"--tasks={args.trial_tasks}"]
 
     def rate(step):
@@ -52,7 +58,7 @@ def chosen_rate(name, config, flags, start):
         return start if step == first else float(f"{1 + 2 * (step % 2)}e{step // 2}")
 
     def score(step):
-        trial = [*validation, *flags, f"--recipe.lr={rate(step):.10f}"]
+        trial = [*validation, *flags, *rate_flags(rate(step), head_rate)]
         return run(f"{name}/valid-{rate(step):g}", config, trial)["final_accuracy"]
 
     step = first = round(2 * math.log10(start))
@@ -63,36 +69,41 @@ def chosen_rate(name, config, flags, start):
 
 
 @torch.no_grad()
-def accuracy_with_labels(folder):
-    """Of a run with a router, whose own results are those without labels."""
+def results_with_labels(folder):
+    """Of a run with a router, whose own results are those without labels. Its folder cannot show forgetting."""
     model, tests = crwn.load(folder), build_benchmark(read_config(folder / "config.yaml")).data.test
 
     def accuracy(label, task):
         answers = [model(task.inputs(rows), label).argmax(1) for rows in torch.arange(len(task)).split(32)]
         return (torch.cat(answers) == task.targets).double().mean().item()
 
-    return [accuracy(label, task) for label, task in enumerate(tests)]
+    last = [accuracy(label, task) for label, task in enumerate(tests)]
+    size = sum(tensor.nbytes for tensor in model.task(0).state_dict().values())
+    return {"accuracy_matrix": [last], "forgetting": None, "bytes_per_task": size}
 
 
-def row(name, config, flags, seeds=1, start=None, router=False):
+def row(name, config, flags, seeds=1, start=None, head_rate=None, router=False):
     """A router does not change what a task learns, so a run with one gives two lines of the table."""
     if not wanted(name):
         return
-    rate = chosen_rate(name, config, flags, start or read_config(find_configs(config)[0]).recipe["lr"])
-    flags = [*flags, f"--recipe.lr={rate:.10f}", *["--strategy.router=true"] * router]
+    start = start or read_config(find_configs(config)[0]).recipe["lr"]
+    rate = chosen_rate(name, config, flags, start, head_rate)
+    flags = [*flags, *rate_flags(rate, head_rate), *["--strategy.router=true"] * router]
     runs = [run(f"{name}/seed-{seed}", config, [*flags, f"--seed={seed}"]) for seed in range(seeds)]
 
-    def line(title, by_seed):
+    def line(title, runs):
+        by_seed = [result["accuracy_matrix"][-1] for result in runs]
         means = [100 * statistics.fmean(tasks) for tasks in by_seed]
         spread = f" ± {statistics.stdev(means):.2f}" if seeds > 1 else ""
         each = ", ".join(f"{100 * statistics.fmean(task):.2f}" for task in zip(*by_seed, strict=True))
-        forgetting = statistics.fmean(100 * (result["forgetting"] or 0) for result in runs)
-        cells = f"{statistics.fmean(means):.2f}{spread} | {each} | {forgetting:.2f}"
+        losses = [result["forgetting"] for result in runs]
+        forgetting = "" if None in losses else f"{100 * statistics.fmean(losses):.2f}"
+        cells = f"{statistics.fmean(means):.2f}{spread} | {each} | {forgetting}"
         add(f"| {title} | {rate:g} | {seeds} | {cells} | {runs[0]['bytes_per_task']:,} |")
 
     if router:
-        line(name, [accuracy_with_labels(args.out / name / f"seed-{seed}") for seed in range(seeds)])
-    line(name + " without labels" * router, [result["accuracy_matrix"][-1] for result in runs])
+        line(name, [results_with_labels(args.out / name / f"seed-{seed}") for seed in range(seeds)])
+    line(name + " without labels" * router, runs)
 
 
 def add(line):
@@ -103,10 +114,13 @@ def add(line):
 
 def step_cost():
     """Processor seconds of a step of 32 images at 96 px, and of a pass without gradients. They take turns."""
+    torch.set_num_threads(1)  # a thread that waits for another uses processor time too
     x, y = torch.randn(32, 3, 96, 96), torch.arange(32) % 7
     kernels = read_config(find_configs("pacs/contexts")[0]).model["kernels"]
     model = crwn.ModulatedNet(x.shape[1:], 7, network=args.network, kernels=kernels)
     model.add_task(0)
+    channels = crwn.ModulatedNet(x.shape[1:], 7, network=args.network)
+    channels.add_task(0)
     whole = model.merge(0).requires_grad_().train().to(memory_format=torch.channels_last)
     unchanged = model.merge(0)
 
@@ -122,6 +136,7 @@ def step_cost():
 
     jobs = {
         "a step of gains": stepping(lambda x: model(x, 0), model.task_parameters(0)),
+        "a step of gains on channels alone": stepping(lambda x: channels(x, 0), channels.task_parameters(0)),
         "a step of fine-tuning": stepping(whole, whole.parameters()),
         "a pass of the original": lambda: unchanged(x),
         "a pass merged": lambda: merged(x),
@@ -149,11 +164,11 @@ for name in ("contexts", "heads", "copies"):
 default_adam = ["--recipe.beta1=0.9", "--recipe.warmup_steps=10"]
 channels_alone = ["--model.kernels=0", "--model.head_scale=1", "--model.gain_storage=float32", *default_adam]
 row("pacs-channels", "pacs/contexts", [*PACS, *channels_alone], args.seeds, start=0.03)
-for name in ("naive", "supsup", "batch-ensemble"):
-    row(f"pacs-{name}", f"pacs/{name}", PACS)
-for rank in (1, 4):
-    lora = ["--model=lora.LoRA", f"--model.rank={rank}", *default_adam]
-    row(f"lora-{rank}", "pacs/contexts", [*PACS, *lora], start=3e-3)
+for name, head_rate in (("naive", 0.01), ("supsup", 0.01), ("batch-ensemble", 0.02)):
+    row(f"pacs-{name}", f"pacs/{name}", PACS, head_rate=head_rate)
+for rank, start in ((1, 0.01), (4, 0.003)):
+    lora = ["--model=lora.LoRA", f"--model.rank={rank}"]
+    row(f"lora-{rank}", "pacs/contexts", [*PACS, *lora], start=start, head_rate=0.01)
 for name in ("contexts", "heads"):
     row(f"omniglot-{name}", f"omniglot/{name}", [f"--data.path={args.omniglot}", PACS[1]])
 sketches = [

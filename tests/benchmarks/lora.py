@@ -11,8 +11,10 @@ class LoRA(NetworkModel):
 
     default_recipe = NetworkModel.default_recipe.replace(lr=1e-3)
 
-    def __init__(self, input_shape, num_classes, *, network: str, rank: int = 4, seed: int = 0):
-        super().__init__(input_shape, num_classes, network=network, seed=seed)
+    def __init__(
+        self, input_shape, num_classes, *, network: str, rank: int = 4, head_scale: float = 1.0, seed: int = 0
+    ):
+        super().__init__(input_shape, num_classes, network=network, head_scale=head_scale, seed=seed)
         targets = [layer.name for layer in self._traced if layer.kind == "product"]
         config = peft.LoraConfig(r=rank, lora_alpha=rank, target_modules=targets)
         network = peft.inject_adapter_in_model(config, self.backbone.network).requires_grad_(False).eval()
