@@ -8,8 +8,12 @@ _NAME = re.compile(r"`(\w+)`")
 _SUBPACKAGES = ("analysis", "report", "testing")
 # These have no public name, but they describe the arguments and methods that the classes of a row inherit.
 _BASES = {
-    "strategies": ["strategies.base.ContinualStrategy"],
-    "models": ["models.encoded.EncodedModel", "models.solved.SolvedModel", "models.in_network.NetworkModel"],
+    "strategies": ["avalanche.strategies.base.ContinualStrategy"],
+    "models": [
+        "models.encoded.EncodedModel",
+        "models.closed_form.base.SolvedModel",
+        "models.adapters.base.NetworkModel",
+    ],
 }
 
 

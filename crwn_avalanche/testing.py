@@ -10,8 +10,8 @@ import torch.nn.functional as F
 
 from crwn_avalanche.models.abilities import Solvable
 from crwn_avalanche.models.base import ContinualModel
-from crwn_avalanche.models.sums import Portion
-from crwn_avalanche.models.training import finish_training, start_training
+from crwn_avalanche.models.closed_form.sums import Portion
+from crwn_avalanche.models.phases import finish_training, start_training
 from crwn_avalanche.storage.model import load, save
 
 __all__ = ["check_model"]

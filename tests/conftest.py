@@ -36,7 +36,7 @@ def no_download(monkeypatch, tmp_path_factory):
 @pytest.fixture
 def undrawn(monkeypatch):
     """A report's figures are built but not painted, and a run leaves out its picture for TensorBoard."""
-    from crwn_avalanche.experiment import events
+    from crwn_avalanche.experiments.run import events
     from crwn_avalanche.report import style
 
     blank = io.BytesIO()

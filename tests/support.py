@@ -98,7 +98,7 @@ def adopted(name, recipe=None, model=None, **arguments):
     from avalanche.training import supervised
 
     from crwn_avalanche import MLP, Recipe
-    from crwn_avalanche.strategies.adopted import build_adopted
+    from crwn_avalanche.avalanche.strategies.adopted import build_adopted
 
     parts = {"model": model or MLP(12, 6, width=16), "recipe": recipe or Recipe(steps=5, batch_size=8)}
     return build_adopted(getattr(supervised, name), arguments, evaluator=evaluator(), **parts)

@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from crwn_avalanche.devices import wide_device
+from crwn_avalanche._utils.devices import wide_device
 
 
 @pytest.mark.parametrize(("device", "wide"), [("cpu", "cpu"), ("cuda:1", "cuda:1"), ("mps", "cpu")])

@@ -12,8 +12,8 @@ import pytest
 import crwn_avalanche
 from crwn_avalanche import Recipe, cli
 from crwn_avalanche.cli._program import parse
-from crwn_avalanche.records.config import KEYS, read_config, shipped_names
-from crwn_avalanche.records.sections import complete
+from crwn_avalanche.experiments.config.config import KEYS, read_config, shipped_names
+from crwn_avalanche.experiments.config.sections import complete
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]

@@ -3,13 +3,14 @@
 import sys
 
 import crwn_avalanche.models
-from crwn_avalanche import load, registry
+from crwn_avalanche import load
+from crwn_avalanche._utils import registry
 from crwn_avalanche.cli import main
 
 METHOD = """
 import torch
 from crwn_avalanche.models.base import ContinualModel
-from crwn_avalanche.registry import register
+from crwn_avalanche._utils.registry import register
 
 @register("model")
 class Heads(ContinualModel):

@@ -7,7 +7,7 @@ from unittest import mock
 
 import pytest
 
-from crwn_avalanche import starting
+from crwn_avalanche._utils import starting
 
 
 @pytest.fixture

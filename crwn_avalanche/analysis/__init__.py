@@ -3,11 +3,11 @@
 An analysis that has nothing to work on raises ``NotApplicable`` with the reason.
 """
 
+from crwn_avalanche._utils.errors import NotApplicable
 from crwn_avalanche.analysis.contexts import ContextMatrix, TaskMap, context_matrix, task_map
 from crwn_avalanche.analysis.phylogeny import Phylogeny, phylogeny, shared_joins
 from crwn_avalanche.analysis.reconstruction import Reconstruction, reconstruct
 from crwn_avalanche.analysis.similarity import Similarity, class_similarity, task_similarity
-from crwn_avalanche.errors import NotApplicable
 
 __all__ = [
     "ContextMatrix",

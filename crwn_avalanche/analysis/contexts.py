@@ -7,8 +7,8 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from crwn_avalanche._utils.errors import CRWNError, NotApplicable
 from crwn_avalanche.analysis import views
-from crwn_avalanche.errors import CRWNError, NotApplicable
 
 _BLOCK_NUMBERS = 2**22  # 16 MB: hundreds of SupSup masks as floats would not fit beside a run
 

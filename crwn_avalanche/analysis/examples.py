@@ -8,10 +8,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from crwn_avalanche._utils.errors import CRWNError
+from crwn_avalanche._utils.seeding import derive_seed, generator, seeded
 from crwn_avalanche.data.tasks import TaskData, TaskStream
-from crwn_avalanche.errors import CRWNError
 from crwn_avalanche.models.base import ContinualModel
-from crwn_avalanche.seeding import derive_seed, generator, seeded
 
 _BATCH = 64
 _FORMS = (

@@ -7,8 +7,8 @@ from collections.abc import Sequence
 import numpy as np
 from scipy.cluster import hierarchy
 
+from crwn_avalanche._utils.errors import CRWNError, check_choice
 from crwn_avalanche.analysis.contexts import ContextMatrix, require_two
-from crwn_avalanche.errors import CRWNError, check_choice
 
 
 @dataclasses.dataclass(frozen=True, eq=False)

@@ -11,13 +11,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from crwn_avalanche._utils.digests import tensors_digest
+from crwn_avalanche._utils.errors import CRWNError, NotApplicable, check_int, check_memory, check_number
+from crwn_avalanche._utils.seeding import generator
 from crwn_avalanche.analysis import views
 from crwn_avalanche.analysis.examples import Examples, by_task
-from crwn_avalanche.digests import tensors_digest
-from crwn_avalanche.errors import CRWNError, NotApplicable, check_int, check_memory, check_number
 from crwn_avalanche.models.abilities import Projects, WeighsUnits
 from crwn_avalanche.models.base import ContinualModel
-from crwn_avalanche.seeding import generator
 
 # TensorBoard and the report invert the same projection. Each model's last inverse is kept under its digest.
 _INVERSES: weakref.WeakKeyDictionary[nn.Module, tuple[str, Tensor]] = weakref.WeakKeyDictionary()

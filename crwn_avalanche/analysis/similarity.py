@@ -9,11 +9,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from crwn_avalanche._utils.errors import NotApplicable, check_int
+from crwn_avalanche._utils.seeding import generator
 from crwn_avalanche.analysis import views
 from crwn_avalanche.analysis.examples import by_task
-from crwn_avalanche.errors import NotApplicable, check_int
 from crwn_avalanche.models.abilities import Represents
-from crwn_avalanche.seeding import generator
 
 _BINS = 4000
 _BLOCK_NUMBERS = 2**22  # 16 MB of representations at a time

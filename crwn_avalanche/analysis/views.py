@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from crwn_avalanche.errors import CRWNError, NotApplicable
+from crwn_avalanche._utils.errors import CRWNError, NotApplicable
 from crwn_avalanche.models.abilities import OneLayer, Represents, WeighsUnits
 from crwn_avalanche.models.base import ContinualModel
 

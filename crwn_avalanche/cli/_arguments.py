@@ -4,8 +4,8 @@ import importlib.util
 from argparse import ArgumentParser, Namespace
 from collections.abc import Collection, Sequence
 
-from crwn_avalanche.errors import CRWNError, check_int
-from crwn_avalanche.paths import user_path
+from crwn_avalanche._utils.errors import CRWNError, check_int
+from crwn_avalanche._utils.paths import user_path
 
 _COMMON_KEYS = {
     "data_root": ("DIR", "where MNIST/raw or a named data set lies (default: download to the cache)"),

@@ -9,8 +9,8 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
-from crwn_avalanche.errors import CRWNWarning
-from crwn_avalanche.text import printable
+from crwn_avalanche._utils.errors import CRWNWarning
+from crwn_avalanche._utils.text import printable
 
 # These address the programmer who calls them, so the user of a command can mend nothing that they warn of.
 _LIBRARIES = ("avalanche", "lightning", "torchmetrics", "huggingface_hub", "transformers", "timm")

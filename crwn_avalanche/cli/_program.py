@@ -13,10 +13,10 @@ from pathlib import Path
 from typing import Any
 
 from crwn_avalanche import __version__
+from crwn_avalanche._utils.errors import CRWNError
+from crwn_avalanche._utils.text import printable
 from crwn_avalanche.cli._arguments import Stopped, split_overrides
 from crwn_avalanche.cli._notices import plain_notices
-from crwn_avalanche.errors import CRWNError
-from crwn_avalanche.text import printable
 
 
 def main(argv: Sequence[str] | None = None) -> int:

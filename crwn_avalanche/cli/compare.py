@@ -5,11 +5,11 @@ import math
 from argparse import ArgumentParser, Namespace
 from pathlib import Path
 
+from crwn_avalanche._utils.errors import CRWNError
 from crwn_avalanche.cli._arguments import Stopped, add_run_arguments, add_search_arguments, check_search
-from crwn_avalanche.errors import CRWNError
-from crwn_avalanche.experiment.jobs import Pool
-from crwn_avalanche.records.comparison import Method
-from crwn_avalanche.records.config import find_configs, read_config
+from crwn_avalanche.experiments.compare.comparison import Method
+from crwn_avalanche.experiments.config.config import find_configs, read_config
+from crwn_avalanche.experiments.jobs import Pool
 
 _MOST_ROWS = 10_000
 
@@ -48,7 +48,7 @@ def execute(args: Namespace) -> int:
     search = args.tune and {"trials": args.tune, "tasks": args.trial_tasks, "prune": not args.no_pruning}
     pool = Pool(args.jobs)
     try:
-        from crwn_avalanche.experiment.compare import compare
+        from crwn_avalanche.experiments.compare.compare import compare
 
         return (
             0 if compare(methods, args.out or Path("runs", "comparison"), pool, args.overwrite, search) else 1

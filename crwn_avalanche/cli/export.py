@@ -3,8 +3,8 @@
 from argparse import ArgumentParser, Namespace
 
 import crwn_avalanche as crwn
-from crwn_avalanche.paths import user_path
-from crwn_avalanche.text import printable
+from crwn_avalanche._utils.paths import user_path
+from crwn_avalanche._utils.text import printable
 
 
 def add_arguments(parser: ArgumentParser) -> None:

@@ -2,9 +2,9 @@
 
 from argparse import ArgumentParser, Namespace
 
-from crwn_avalanche.errors import CRWNError, suggest
-from crwn_avalanche.experiment.terminal import print_table, say
-from crwn_avalanche.text import MISSING, amount, counted
+from crwn_avalanche._utils.errors import CRWNError, suggest
+from crwn_avalanche._utils.text import MISSING, amount, counted
+from crwn_avalanche.experiments.terminal import print_table, say
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -14,7 +14,7 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def execute(args: Namespace) -> None:
-    from crwn_avalanche.data.feature_store import feature_stores
+    from crwn_avalanche.features.store import feature_stores
 
     # A part is known by its file's name and not by its summary, since a damaged one must be removable too.
     stores = {store.path.stem[:8]: store for store in feature_stores()}

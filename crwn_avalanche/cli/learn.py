@@ -3,9 +3,9 @@
 from argparse import ArgumentParser, Namespace
 
 import crwn_avalanche as crwn
-from crwn_avalanche.experiment.terminal import say
-from crwn_avalanche.paths import user_path
-from crwn_avalanche.text import counted
+from crwn_avalanche._utils.paths import user_path
+from crwn_avalanche._utils.text import counted
+from crwn_avalanche.experiments.terminal import say
 
 
 def add_arguments(parser: ArgumentParser) -> None:

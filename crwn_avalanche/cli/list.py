@@ -3,9 +3,9 @@
 import textwrap
 from argparse import Namespace
 
-from crwn_avalanche.errors import CRWNError
-from crwn_avalanche.records.config import shipped_names
-from crwn_avalanche.registry import registered
+from crwn_avalanche._utils.errors import CRWNError
+from crwn_avalanche._utils.registry import registered
+from crwn_avalanche.experiments.config.config import shipped_names
 
 # A base class, what every run has already, and those that need an optimiser or a generator made in Python.
 _NOT_FOR_CONFIGS = (
@@ -16,7 +16,7 @@ _NOT_FOR_CONFIGS = (
 
 def execute(args: Namespace) -> None:
     from crwn_avalanche.data.sources.named import NAMES
-    from crwn_avalanche.records.sections import choices
+    from crwn_avalanche.experiments.config.sections import choices
 
     for title, names in {
         "configs": shipped_names(),
@@ -32,7 +32,7 @@ def execute(args: Namespace) -> None:
 
 
 def _can_run(strategy: type) -> bool:
-    from crwn_avalanche.seam.mended_strategies import mended
+    from crwn_avalanche.avalanche.seam.mended_strategies import mended
 
     try:
         return bool(mended(strategy))
@@ -42,8 +42,8 @@ def _can_run(strategy: type) -> bool:
 
 def _can_join(plugin: type) -> bool:
     """Whether a config can give the plugin to one of our models. The check looks only at the two classes."""
-    from crwn_avalanche.models.mtl import MLP
-    from crwn_avalanche.seam.plugins import check_usable
+    from crwn_avalanche.avalanche.seam.plugins import check_usable
+    from crwn_avalanche.models.baselines.mtl import MLP
 
     try:
         check_usable(object.__new__(plugin), object.__new__(MLP))

@@ -7,9 +7,9 @@ from argparse import ArgumentParser, Namespace
 from typing import Any
 
 import crwn_avalanche as crwn
-from crwn_avalanche.experiment.terminal import print_table
-from crwn_avalanche.paths import user_path
-from crwn_avalanche.text import printable, spreadsheet_safe
+from crwn_avalanche._utils.paths import user_path
+from crwn_avalanche._utils.text import printable, spreadsheet_safe
+from crwn_avalanche.experiments.terminal import print_table
 
 
 def add_arguments(parser: ArgumentParser) -> None:

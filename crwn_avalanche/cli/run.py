@@ -4,12 +4,12 @@ import dataclasses
 import shlex
 from argparse import ArgumentParser, Namespace
 
+from crwn_avalanche._utils.errors import CRWNError
+from crwn_avalanche._utils.starting import importing_for_good, other_ranks_started
 from crwn_avalanche.cli._arguments import Stopped, add_run_arguments
-from crwn_avalanche.errors import CRWNError
-from crwn_avalanche.experiment.terminal import print_results, say
-from crwn_avalanche.records.config import find_configs, read_config
-from crwn_avalanche.records.folder import check_free, default_folder, holds_run
-from crwn_avalanche.starting import importing_for_good, other_ranks_started
+from crwn_avalanche.experiments.config.config import find_configs, read_config
+from crwn_avalanche.experiments.run.folder import check_free, default_folder, holds_run
+from crwn_avalanche.experiments.terminal import print_results, say
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -40,7 +40,7 @@ def execute(args: Namespace) -> None:
     try:
         with other_ranks_started(config.devices if on_this_cpu and isinstance(config.devices, int) else 1):
             with importing_for_good():
-                from crwn_avalanche.experiment.runner import Run
+                from crwn_avalanche.experiments.run.runner import Run
 
             run = Run(config, folder if args.resume else None)
             results = run.execute(folder, resume=args.resume, overwrite=args.overwrite)

@@ -4,12 +4,12 @@ import shlex
 from argparse import ArgumentParser, Namespace
 from pathlib import Path
 
+from crwn_avalanche._utils.errors import CRWNError
 from crwn_avalanche.cli._arguments import Stopped, add_run_arguments, add_search_arguments, check_search
-from crwn_avalanche.errors import CRWNError
-from crwn_avalanche.experiment.jobs import Pool
-from crwn_avalanche.experiment.terminal import say
-from crwn_avalanche.records.config import find_configs, read_config
-from crwn_avalanche.records.folder import folder_name
+from crwn_avalanche.experiments.config.config import find_configs, read_config
+from crwn_avalanche.experiments.jobs import Pool
+from crwn_avalanche.experiments.run.folder import folder_name
+from crwn_avalanche.experiments.terminal import say
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -31,7 +31,7 @@ def execute(args: Namespace) -> None:
     check_search(args, "--trials", args.trials)
     folder = args.out or Path("runs", f"{folder_name(config.name)}-search")
     try:
-        from crwn_avalanche.experiment.search.tuning import Tuning, tune
+        from crwn_avalanche.experiments.tune.tuning import Tuning, tune
 
         options = {"trials": args.trials, "tasks": args.trial_tasks, "prune": not args.no_pruning}
         tune(Tuning(config=config, folder=folder, restart="always" * args.overwrite, **options), pool)

@@ -10,17 +10,17 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 import torch
 
+from crwn_avalanche._utils.errors import CRWNError, warn
+from crwn_avalanche._utils.seeding import generator
 from crwn_avalanche.data.classes import apply_scenario, class_names_of, match_by_name, numbered
 from crwn_avalanche.data.options import BACKBONE_SIDE, Options, several
 from crwn_avalanche.data.preprocessing import DEVIATION, MEAN, Preprocessing
-from crwn_avalanche.data.scenarios import Base, Scenario
 from crwn_avalanche.data.serving import KeptTask, StreamedTask
 from crwn_avalanche.data.sources import Parts, Tasks, typical_shape
 from crwn_avalanche.data.splits import splits_among
+from crwn_avalanche.data.splitters import Base, Scenario
 from crwn_avalanche.data.tasks import TaskData, TaskStream, stratified_split
 from crwn_avalanche.data.transforms import Augmentation, steps_of
-from crwn_avalanche.errors import CRWNError, warn
-from crwn_avalanche.seeding import generator
 
 
 def build_stream(

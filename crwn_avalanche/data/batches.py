@@ -9,9 +9,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from crwn_avalanche._utils.devices import moved
+from crwn_avalanche._utils.seeding import derive_seed, generator, seeded
 from crwn_avalanche.data.tasks import TaskData
-from crwn_avalanche.devices import moved
-from crwn_avalanche.seeding import derive_seed, generator, seeded
 
 # Small batches are fetched several at once: for them, the calls cost more than the arithmetic.
 _AHEAD_BATCHES = 8

@@ -6,10 +6,10 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from crwn_avalanche._utils.errors import CRWNError, warn
 from crwn_avalanche.data.images import natural_key, plain_name
 from crwn_avalanche.data.options import Options
 from crwn_avalanche.data.sources import Part, Parts, Tasks
-from crwn_avalanche.errors import CRWNError, warn
 
 Named = list[tuple[str, Parts]]
 

@@ -15,7 +15,7 @@ from pathlib import Path
 
 import platformdirs
 
-from crwn_avalanche.paths import user_path
+from crwn_avalanche._utils.paths import user_path
 
 # Of the unpacked files, so that a mirror may compress them as it likes.
 MD5 = {

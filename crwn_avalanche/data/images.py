@@ -13,9 +13,9 @@ import torch
 from PIL import Image, ImageOps, UnidentifiedImageError
 from torch import Tensor
 
+from crwn_avalanche._utils.errors import CRWNError, warn
+from crwn_avalanche._utils.paths import user_path
 from crwn_avalanche.data.preprocessing import conform, on_white
-from crwn_avalanche.errors import CRWNError, warn
-from crwn_avalanche.paths import user_path
 
 MAX_PIXELS = 64_000_000
 

@@ -5,13 +5,13 @@ import hashlib
 from pathlib import Path
 from typing import Any
 
+from crwn_avalanche._utils.errors import CRWNError, check_int, check_memory
+from crwn_avalanche._utils.seeding import generator
 from crwn_avalanche.data.assembly import assemble
 from crwn_avalanche.data.options import Options, ScenarioName
-from crwn_avalanche.data.scenarios import Scenario
 from crwn_avalanche.data.sources.idx import as_parts, read_mnist
+from crwn_avalanche.data.splitters import Scenario
 from crwn_avalanche.data.tasks import TaskStream, stratified_split
-from crwn_avalanche.errors import CRWNError, check_int, check_memory
-from crwn_avalanche.seeding import generator
 
 SAMPLE = Path(__file__).parent / "sample"
 

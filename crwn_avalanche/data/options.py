@@ -10,8 +10,8 @@ from typing import Any, Literal, TypeVar, get_args
 
 import numpy as np
 
+from crwn_avalanche._utils.errors import CRWNError, check_choice, check_int, check_number
 from crwn_avalanche.data.images import MAX_PIXELS
-from crwn_avalanche.errors import CRWNError, check_choice, check_int, check_number
 
 T = TypeVar("T")
 ScenarioName = Literal["task", "domain", "class"]

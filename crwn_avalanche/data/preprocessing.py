@@ -10,8 +10,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from crwn_avalanche.devices import moved
-from crwn_avalanche.errors import CRWNError
+from crwn_avalanche._utils.devices import moved
+from crwn_avalanche._utils.errors import CRWNError
 
 # MNIST's, and the default for all pixels. They are not measured on the user's data, because a context fits
 # only a model whose inputs are normalised like its own.

@@ -9,9 +9,9 @@ import torch
 from PIL import Image
 from torch import Tensor
 
+from crwn_avalanche._utils.errors import CRWNError, check_choice
 from crwn_avalanche.data.images import pixels_of
 from crwn_avalanche.data.preprocessing import Preprocessing, as_floats, conform
-from crwn_avalanche.errors import CRWNError, check_choice
 
 Steps = list[Callable[[Any], Any]]
 

@@ -2,7 +2,7 @@
 
 import sys
 
-from crwn_avalanche.errors import CRWNError
+from crwn_avalanche._utils.errors import CRWNError
 from crwn_avalanche.lit.cli import StreamCLI
 
 if __name__ == "__main__":

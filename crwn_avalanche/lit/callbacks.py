@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from lightning.pytorch import Callback, callbacks
 
-from crwn_avalanche.errors import CRWNError
+from crwn_avalanche._utils.errors import CRWNError
 from crwn_avalanche.models.base import ContinualModel
 
 # `WeightAveraging` is not in every release of Lightning.

@@ -10,10 +10,10 @@ from lightning.pytorch.loggers import TensorBoardLogger
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
-from crwn_avalanche.benchmarks.loading import task_labels_in
+from crwn_avalanche.avalanche.benchmarks.loading import task_labels_in
 from crwn_avalanche.lit.loader import Share
 from crwn_avalanche.models.guard import Guard
-from crwn_avalanche.models.training import evaluating
+from crwn_avalanche.models.phases import evaluating
 
 # Accuracies by the position of the experience just learned, then by that of the one tested.
 Rows = dict[int, dict[int, float]]

@@ -4,12 +4,12 @@ from typing import Any
 
 from lightning.pytorch import Callback, Trainer
 
-from crwn_avalanche.benchmarks.loading import filters_from, fit_router
-from crwn_avalanche.errors import CRWNError
+from crwn_avalanche._utils.errors import CRWNError
+from crwn_avalanche._utils.seeding import seeded, using_threads
+from crwn_avalanche.avalanche.benchmarks.loading import filters_from, fit_router
 from crwn_avalanche.models.base import ContinualModel
-from crwn_avalanche.models.snapshot import Snapshot, changing_tensors
-from crwn_avalanche.models.training import finish_training, start_training
-from crwn_avalanche.seeding import seeded, using_threads
+from crwn_avalanche.models.phases import finish_training, start_training
+from crwn_avalanche.training.snapshot import Snapshot, changing_tensors
 
 
 class Fit(Callback):

@@ -9,28 +9,28 @@ from lightning.pytorch import LightningModule
 from torch import Tensor
 from torchmetrics.classification import MulticlassAccuracy
 
-from crwn_avalanche.benchmarks.cataloguing import describe_data
-from crwn_avalanche.benchmarks.loading import labels_to_learn, task_labels_in
-from crwn_avalanche.benchmarks.scenario import settle_scenario
+from crwn_avalanche._utils.errors import CRWNError, check_choice, check_int
+from crwn_avalanche._utils.seeding import using_threads
+from crwn_avalanche.avalanche.benchmarks.cataloguing import describe_data
+from crwn_avalanche.avalanche.benchmarks.loading import labels_to_learn, task_labels_in
+from crwn_avalanche.avalanche.benchmarks.scenario import settle_scenario
+from crwn_avalanche.avalanche.seam.datasets import with_task_labels
 from crwn_avalanche.data.batches import task_labels_of
 from crwn_avalanche.data.options import SCENARIOS
-from crwn_avalanche.errors import CRWNError, check_choice, check_int
 from crwn_avalanche.lit.callbacks import CallbackMemory
 from crwn_avalanche.lit.datamodule import StreamDataModule
 from crwn_avalanche.lit.fit import Fit, check_trainer, logged_steps
 from crwn_avalanche.lit.loader import Bookmark, Share
 from crwn_avalanche.models.base import ContinualModel
-from crwn_avalanche.models.features import FeatureCache, cached_origin
-from crwn_avalanche.models.flynet import FlyNet
+from crwn_avalanche.models.contexts.flynet import FlyNet
 from crwn_avalanche.models.guard import Guard
-from crwn_avalanche.models.router import as_router
-from crwn_avalanche.models.training import start_training
-from crwn_avalanche.recipes import Recipe, skip_gpu_probe
-from crwn_avalanche.seam.datasets import with_task_labels
-from crwn_avalanche.seeding import using_threads
+from crwn_avalanche.models.phases import start_training
+from crwn_avalanche.models.recipe import Recipe, skip_gpu_probe
+from crwn_avalanche.models.routing.router import as_router
 from crwn_avalanche.storage.ckpt_file import FORMAT_VERSION
 from crwn_avalanche.storage.files import check_version
 from crwn_avalanche.storage.model import build_model, describe_model, order_tasks
+from crwn_avalanche.training.features import FeatureCache, cached_origin
 
 
 class CRWNModule(LightningModule):

@@ -11,11 +11,11 @@ from lightning.pytorch import Callback, Trainer
 from lightning.pytorch.callbacks import Checkpoint, ModelCheckpoint
 from lightning.pytorch.strategies import Strategy
 
-from crwn_avalanche.errors import CRWNError
+from crwn_avalanche._utils.errors import CRWNError
+from crwn_avalanche._utils.seeding import seeded
 from crwn_avalanche.lit.curves import Curves
 from crwn_avalanche.lit.datamodule import StreamDataModule
 from crwn_avalanche.lit.module import CRWNModule
-from crwn_avalanche.seeding import seeded
 
 
 def fit_stream(

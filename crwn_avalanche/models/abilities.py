@@ -4,7 +4,7 @@ from typing import Any, Protocol, runtime_checkable
 
 from torch import Tensor
 
-from crwn_avalanche.models.sums import Portion
+from crwn_avalanche.models.closed_form.sums import Portion
 
 
 @runtime_checkable

@@ -10,15 +10,15 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor, nn
 
-from crwn_avalanche.errors import CRWNError, NotApplicable, check_int
-from crwn_avalanche.models.backbone import Backbone
+from crwn_avalanche._utils.errors import CRWNError, NotApplicable, check_int
+from crwn_avalanche._utils.seeding import generator
+from crwn_avalanche.features.backbones.backbone import Backbone
 from crwn_avalanche.models.catalog import TaskCatalog
+from crwn_avalanche.models.recipe import Recipe
 from crwn_avalanche.models.tasks import TaskModule, TaskState, task_key, task_of_key
-from crwn_avalanche.recipes import Recipe
-from crwn_avalanche.seeding import generator
 
 if TYPE_CHECKING:
-    from crwn_avalanche.models.router import Router
+    from crwn_avalanche.models.routing.router import Router
 
 
 class ContinualModel(TaskModule):

@@ -9,10 +9,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from crwn_avalanche._utils.errors import CRWNError, suggest
 from crwn_avalanche.data.preprocessing import Preprocessing
-from crwn_avalanche.errors import CRWNError, suggest
 from crwn_avalanche.models.calibration import Calibration
-from crwn_avalanche.recipes import ruled_out
+from crwn_avalanche.models.recipe import ruled_out
 
 if TYPE_CHECKING:
     from crwn_avalanche.models.base import ContinualModel

@@ -7,11 +7,11 @@ import torch
 from torch import Tensor
 from typing_extensions import Unpack
 
-from crwn_avalanche.errors import CRWNError
-from crwn_avalanche.models.backbone import BackboneOptions
+from crwn_avalanche._utils.errors import CRWNError
+from crwn_avalanche.features.backbones.backbone import BackboneOptions
+from crwn_avalanche.features.encoders import count_units, make_encoder
+from crwn_avalanche.features.encoders.base import Encoder
 from crwn_avalanche.models.base import ContinualModel
-from crwn_avalanche.models.encoders import count_units, make_encoder
-from crwn_avalanche.models.encoders.base import Encoder
 from crwn_avalanche.models.guard import Guard
 
 # Filters and their statistics gain nothing from more images than these.

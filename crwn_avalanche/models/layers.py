@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Sequence
 import torch
 from torch import Tensor
 
-from crwn_avalanche.errors import check_int, check_memory
+from crwn_avalanche._utils.errors import check_int, check_memory
 from crwn_avalanche.models.tasks import TaskState
 
 

@@ -8,7 +8,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from crwn_avalanche.errors import CRWNError
+from crwn_avalanche._utils.errors import CRWNError
 
 _TASK_KEY = re.compile(r"(?:router\.)?tasks\.(-?\d+)\.")
 

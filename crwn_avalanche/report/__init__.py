@@ -1,4 +1,4 @@
-"""Figures, the HTML page, and their live versions in TensorBoard. Names are imported on first use."""
+"""Figures, and their live versions in TensorBoard. Names are imported on first use."""
 
 import lazy_loader
 

@@ -14,16 +14,16 @@ from torch import nn
 from torch.utils.tensorboard import SummaryWriter
 
 from crwn_avalanche import analysis
+from crwn_avalanche._utils.errors import CRWNError, NotApplicable, check_int
+from crwn_avalanche._utils.paths import user_path
+from crwn_avalanche._utils.seeding import using_threads
 from crwn_avalanche.analysis import views
 from crwn_avalanche.analysis.contexts import coordinates
 from crwn_avalanche.analysis.examples import by_task, training_data
 from crwn_avalanche.data.tasks import TaskStream
-from crwn_avalanche.errors import CRWNError, NotApplicable, check_int
 from crwn_avalanche.models.base import ContinualModel
-from crwn_avalanche.paths import user_path
 from crwn_avalanche.report import choices, geometry, style
 from crwn_avalanche.report.event_writer import open_writer
-from crwn_avalanche.seeding import using_threads
 
 _DRAWINGS = 4
 _PROJECTOR_NUMBERS = 100_000

@@ -6,10 +6,10 @@ from typing import Any
 import numpy as np
 import torch
 
+from crwn_avalanche._utils.seeding import generator
 from crwn_avalanche.analysis import NotApplicable, Reconstruction, reconstruct, views
 from crwn_avalanche.analysis.reconstruction import require_projection
 from crwn_avalanche.models.base import ContinualModel
-from crwn_avalanche.seeding import generator
 
 _PAPER_TASKS, _PAPER_CLASSES = ("0°", "40°", "90°"), ("3", "1")
 _LARGEST_PROJECTION = 2**25  # FlyNet 40d on MNIST fits; the next size up takes many seconds to invert

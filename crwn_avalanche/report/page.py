@@ -1,53 +1,5 @@
-"""``crwn report``: one HTML page that needs no other file."""
+"""The public name of ``write_report``, which reads run folders and so lies among the experiments."""
 
-from pathlib import Path
+from crwn_avalanche.experiments.pages.page import write_report
 
-import jinja2
-
-from crwn_avalanche import __version__
-from crwn_avalanche.data.tasks import TaskStream
-from crwn_avalanche.errors import CRWNError
-from crwn_avalanche.models.base import ContinualModel
-from crwn_avalanche.paths import user_path
-from crwn_avalanche.records.outputs import own_outputs, write_outputs
-from crwn_avalanche.report.comparison import comparison_page
-from crwn_avalanche.report.gallery import Gallery
-from crwn_avalanche.report.run import run_page
-from crwn_avalanche.report.stored_run import StoredRun
-from crwn_avalanche.seeding import using_threads
-
-
-def write_report(folder: str | Path) -> Path:
-    """Write ``report.html`` and ``figures/`` into the folder of a run or a comparison.
-
-    The data is read from where the run's config says; nothing is downloaded.
-
-    Args:
-        folder: A folder that ``crwn run`` or ``crwn compare`` wrote.
-
-    Returns:
-        The path of the page.
-    """
-    return write_page(user_path(folder))
-
-
-def write_page(folder: Path, model: ContinualModel | None = None, data: TaskStream | None = None) -> Path:
-    """``write_report``, for a run whose model and data may be in memory already."""
-    is_comparison = (folder / "comparison.json").is_file()
-    if not is_comparison and not (folder / "results.json").is_file():
-        found = "has neither results.json nor comparison.json" if folder.is_dir() else "is not a folder"
-        raise CRWNError(f"{folder} {found}: name the folder that `crwn run` or `crwn compare` wrote")
-    files: dict[str, bytes] = {}
-    try:
-        own_outputs(folder, ["report.html"])
-        with using_threads(1):  # so that the numbers do not depend on the machine's cores
-            run = None if is_comparison else StoredRun(folder, model, data)
-            page = comparison_page(folder, files) if run is None else run_page(run, Gallery(files))
-        templates = jinja2.Environment(
-            loader=jinja2.PackageLoader(__package__, "."), autoescape=True, undefined=jinja2.StrictUndefined
-        )
-        html = templates.get_template("page.html.jinja").render(page=page, version=__version__)
-        write_outputs(folder, {**files, "report.html": html.encode(errors="backslashreplace")})
-    except OSError as error:
-        raise CRWNError(f"cannot write the report in {folder}: {error}") from None
-    return folder / "report.html"
+__all__ = ["write_report"]

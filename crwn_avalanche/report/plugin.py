@@ -7,7 +7,7 @@ from typing import Any
 from avalanche.core import SupervisedPlugin
 from torch.utils.tensorboard import SummaryWriter
 
-from crwn_avalanche.errors import CRWNError
+from crwn_avalanche._utils.errors import CRWNError
 from crwn_avalanche.report.board import Board
 
 

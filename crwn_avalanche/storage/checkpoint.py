@@ -19,8 +19,8 @@ import safetensors.torch
 import torch
 from torch import Tensor
 
-from crwn_avalanche.errors import CRWNError
-from crwn_avalanche.paths import user_path
+from crwn_avalanche._utils.errors import CRWNError
+from crwn_avalanche._utils.paths import user_path
 from crwn_avalanche.storage.files import read_json, write_atomically, write_json
 
 FORMAT_VERSION = 1

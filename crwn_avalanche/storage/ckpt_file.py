@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from crwn_avalanche.errors import CRWNError
+from crwn_avalanche._utils.errors import CRWNError
 from crwn_avalanche.storage.files import check_version
 
 FORMAT_VERSION = 1

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from crwn_avalanche.errors import CRWNError, warn
+from crwn_avalanche._utils.errors import CRWNError, warn
 
 
 def write_atomically(path: Path, content: bytes | str) -> None:

@@ -9,15 +9,15 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from crwn_avalanche.errors import CRWNError
+from crwn_avalanche._utils.errors import CRWNError
+from crwn_avalanche._utils.paths import user_path
+from crwn_avalanche._utils.registry import registered, with_former_values
+from crwn_avalanche._utils.seeding import seeded
+from crwn_avalanche.features.backbones import rebuilding
+from crwn_avalanche.models.adapters.base import NetworkModel
 from crwn_avalanche.models.base import ContinualModel
-from crwn_avalanche.models.in_network import NetworkModel
-from crwn_avalanche.models.networks import rebuilding
-from crwn_avalanche.models.router import Router
+from crwn_avalanche.models.routing.router import Router
 from crwn_avalanche.models.tasks import task_of_key
-from crwn_avalanche.paths import user_path
-from crwn_avalanche.registry import registered, with_former_values
-from crwn_avalanche.seeding import seeded
 from crwn_avalanche.storage.checkpoint import Checkpoint
 from crwn_avalanche.storage.ckpt_file import read_ckpt
 from crwn_avalanche.storage.files import unless_damaged

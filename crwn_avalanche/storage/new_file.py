@@ -3,8 +3,8 @@
 from collections.abc import Callable
 from pathlib import Path
 
-from crwn_avalanche.errors import CRWNError
-from crwn_avalanche.paths import user_path
+from crwn_avalanche._utils.errors import CRWNError
+from crwn_avalanche._utils.paths import user_path
 from crwn_avalanche.storage.files import write_atomically
 
 

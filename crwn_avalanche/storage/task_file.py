@@ -12,15 +12,15 @@ import safetensors.torch
 import torch
 from torch import Tensor
 
+from crwn_avalanche._utils.digests import tensors_digest
+from crwn_avalanche._utils.errors import CRWNError, NotApplicable, check_int, warn
+from crwn_avalanche._utils.paths import user_path
 from crwn_avalanche.data.preprocessing import Preprocessing
-from crwn_avalanche.digests import tensors_digest
-from crwn_avalanche.errors import CRWNError, NotApplicable, check_int, warn
+from crwn_avalanche.models.adapters.base import NetworkModel
 from crwn_avalanche.models.base import ContinualModel
 from crwn_avalanche.models.catalog import Task
-from crwn_avalanche.models.in_network import NetworkModel
-from crwn_avalanche.models.router import Router
-from crwn_avalanche.models.training import evaluating
-from crwn_avalanche.paths import user_path
+from crwn_avalanche.models.phases import evaluating
+from crwn_avalanche.models.routing.router import Router
 from crwn_avalanche.storage.files import check_version
 from crwn_avalanche.storage.new_file import write_new
 

@@ -18,8 +18,8 @@ from PIL import Image
 
 from crwn_avalanche import analysis
 from crwn_avalanche.analysis.examples import training_data
+from crwn_avalanche.experiments.pages.stored_run import StoredRun
 from crwn_avalanche.report import geometry, style
-from crwn_avalanche.report.stored_run import StoredRun
 
 
 def show(name, result):

@@ -3,7 +3,7 @@
 import peft
 from torch import nn
 
-from crwn_avalanche.models.in_network import NetworkModel
+from crwn_avalanche.models.adapters.base import NetworkModel
 
 
 class LoRA(NetworkModel):

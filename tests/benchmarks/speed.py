@@ -24,8 +24,8 @@ from released import checkout, worker
 
 import crwn_avalanche as ca
 from crwn_avalanche.data.sources.idx import find_files
-from crwn_avalanche.models.training import start_training
-from crwn_avalanche.recipes import skip_gpu_probe
+from crwn_avalanche.models.phases import start_training
+from crwn_avalanche.models.recipe import skip_gpu_probe
 
 BATCH = 128
 

@@ -45,8 +45,8 @@ def rate(source):
 
     from crwn_avalanche import MLP, SplitClasses
     from crwn_avalanche.data.tasks import TaskData
-    from crwn_avalanche.models.chunks import cores
-    from crwn_avalanche.models.features import encode_all
+    from crwn_avalanche.features.chunks import cores
+    from crwn_avalanche.training.features import encode_all
 
     class Some(TaskData):
         def __init__(self, whole, first):

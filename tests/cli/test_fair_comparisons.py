@@ -9,7 +9,7 @@ import pytest
 import torch
 from support import results_of
 
-from crwn_avalanche.data.feature_store import FeatureStore
+from crwn_avalanche.features.store import FeatureStore
 
 SOLVED = {"name": "ClosedFormNet", "units": 60, "encoder": "gaussian"}
 

@@ -16,8 +16,8 @@ from processes import TIMEOUT, finished, started
 from support import results_of, same_state
 
 from crwn_avalanche import load
-from crwn_avalanche.experiment import jobs
-from crwn_avalanche.records.config import Config
+from crwn_avalanche.experiments import jobs
+from crwn_avalanche.experiments.config.config import Config
 
 MISHAPS = """
 import os, signal, time, warnings
@@ -48,7 +48,7 @@ class Mishap(SupervisedPlugin):
 AFTER_AN_EXPORT = """
 import sys, torch
 from crwn_avalanche.cli import main
-from crwn_avalanche.experiment.worker import a_copy_can_train
+from crwn_avalanche.experiments.worker import a_copy_can_train
 
 assert a_copy_can_train()
 with torch._subclasses.FakeTensorMode():

@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 from support import results_of
 
-from crwn_avalanche.experiment import build
+from crwn_avalanche.experiments.run import build
 
 
 def test_list(crwn):

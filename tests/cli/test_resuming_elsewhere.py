@@ -7,7 +7,8 @@ import pytest
 import yaml
 from support import results_of
 
-from crwn_avalanche import FlyNet, registry
+from crwn_avalanche import FlyNet
+from crwn_avalanche._utils import registry
 
 
 def edit_stored(change):

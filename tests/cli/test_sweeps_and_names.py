@@ -9,8 +9,8 @@ import pytest
 import yaml
 from support import results_of
 
-from crwn_avalanche.records import config as configs
-from crwn_avalanche.records.config import find_configs, read_config, shipped_names
+from crwn_avalanche.experiments.config import config as configs
+from crwn_avalanche.experiments.config.config import find_configs, read_config, shipped_names
 
 
 def read_csv(path):

@@ -11,7 +11,7 @@ import pytest
 import yaml
 from support import results_of
 
-from crwn_avalanche.experiment.search import tuning
+from crwn_avalanche.experiments.tune import tuning
 
 RATES = {"recipe.lr": {"low": 1e-5, "high": 1, "log": True}}
 

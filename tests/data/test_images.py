@@ -7,10 +7,10 @@ import pytest
 import torch
 from PIL import Image, ImageOps
 
+from crwn_avalanche._utils.errors import CRWNError
 from crwn_avalanche.data.images import find_files, natural_key, read_image
 from crwn_avalanche.data.preprocessing import Preprocessing, conform
 from crwn_avalanche.data.sources.files import ImageFiles
-from crwn_avalanche.errors import CRWNError
 
 COLOUR = np.random.default_rng(0).integers(0, 256, (6, 9, 3), dtype=np.uint8)
 GREY = COLOUR[..., 0]

@@ -14,12 +14,12 @@ from hypothesis import strategies as st
 from support import idx_bytes
 
 from crwn_avalanche import AugmentMNIST, CRWNError, RotationMNIST, SplitDigits
+from crwn_avalanche._utils.seeding import generator
 from crwn_avalanche.data import download
 from crwn_avalanche.data.mnist import SAMPLE, read_mnist
-from crwn_avalanche.data.scenarios import augment
-from crwn_avalanche.data.scenarios.rotation import rotate
 from crwn_avalanche.data.sources.idx import FILES
-from crwn_avalanche.seeding import generator
+from crwn_avalanche.data.splitters import augment
+from crwn_avalanche.data.splitters.rotation import rotate
 
 IMAGES = torch.rand(20, 28, 24, generator=generator(0))
 ROWS = torch.arange(20)

@@ -11,7 +11,8 @@ import torch
 from PIL import Image
 
 import crwn_avalanche as crwn
-from crwn_avalanche import CRWNError, registry
+from crwn_avalanche import CRWNError
+from crwn_avalanche._utils import registry
 from crwn_avalanche.data import sources
 from crwn_avalanche.data.assembly import build_stream
 from crwn_avalanche.data.options import Options

@@ -14,7 +14,7 @@ from trainers import BARE, small_module
 
 import crwn_avalanche as crwn
 from crwn_avalanche import CRWNError, StreamDataModule, fit_stream
-from crwn_avalanche.records.config import shipped_names
+from crwn_avalanche.experiments.config.config import shipped_names
 
 CONFIG = Path(crwn.__file__).with_name("lit") / "sample.yaml"
 MODELS = [lambda: crwn.SupSupNet(12, 6, width=8), lambda: crwn.PSPNet(12, 6, width=8)]

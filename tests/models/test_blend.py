@@ -5,9 +5,9 @@ import torch
 import torch.nn.functional as F
 
 from crwn_avalanche import ClosedFormNet
-from crwn_avalanche.models import ridge
-from crwn_avalanche.models.blend import blended
-from crwn_avalanche.models.sums import Sums
+from crwn_avalanche.models.closed_form import ridge
+from crwn_avalanche.models.closed_form.blend import blended
+from crwn_avalanche.models.closed_form.sums import Sums
 
 DRAWS = torch.Generator().manual_seed(0)
 # Class 2 has no examples, and the others have very different numbers.

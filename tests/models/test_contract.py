@@ -17,7 +17,7 @@ from crwn_avalanche import (
     StreamDataModule,
     fit_stream,
 )
-from crwn_avalanche.registry import registered
+from crwn_avalanche._utils.registry import registered
 from crwn_avalanche.testing import check_model
 
 NEEDED = {

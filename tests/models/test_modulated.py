@@ -13,7 +13,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import crwn_avalanche as crwn
 from crwn_avalanche import CRWNError, ModulatedNet, NetworkBaseline
-from crwn_avalanche.models.networks.changes import changed
+from crwn_avalanche.models.adapters.changes import changed
 from crwn_avalanche.testing import check_model
 
 SHAPE = (3, 8, 8)

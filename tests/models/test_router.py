@@ -11,7 +11,7 @@ from avalanche.training.plugins import EarlyStoppingPlugin
 from support import evaluator, same_state
 
 from crwn_avalanche import CRWN, CRWNError, DatasetTasks, FlyNet, RotationMNIST, Router, load
-from crwn_avalanche.models.density import fit_density, log_likelihood
+from crwn_avalanche.models.routing.density import fit_density, log_likelihood
 
 
 def strategy_for(router=True, **options):

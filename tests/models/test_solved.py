@@ -8,9 +8,9 @@ from support import evaluator, learn, same_state
 
 import crwn_avalanche as crwn
 from crwn_avalanche import NCM, SLDA, ClosedForm, ClosedFormNet, FeCAM, RanPAC
-from crwn_avalanche.models import ridge
 from crwn_avalanche.models.calibration import calibrate
-from crwn_avalanche.models.sums import Sums
+from crwn_avalanche.models.closed_form import ridge
+from crwn_avalanche.models.closed_form.sums import Sums
 
 
 def clouds(count, classes=6, noise=1.0, seed=0):

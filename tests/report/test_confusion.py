@@ -5,9 +5,9 @@ import io
 
 import pytest
 
-from crwn_avalanche.records.comparison import Row
-from crwn_avalanche.report import confusion
-from crwn_avalanche.report.gallery import Gallery
+from crwn_avalanche.experiments.compare.comparison import Row
+from crwn_avalanche.experiments.pages import confusion
+from crwn_avalanche.experiments.pages.gallery import Gallery
 
 pytestmark = pytest.mark.usefixtures("undrawn")
 

@@ -7,7 +7,8 @@ import numpy as np
 import pytest
 
 from crwn_avalanche.analysis import ContextMatrix, Reconstruction, phylogeny, task_map
-from crwn_avalanche.report import confusion, figures, geometry, style
+from crwn_avalanche.experiments.pages import confusion
+from crwn_avalanche.report import figures, geometry, style
 
 ODD = ["<b>a, (b)</b>", "$x_1", r"$\nonsense$", "_hidden", "数字\nline", "W" * 300]
 

@@ -15,7 +15,7 @@ sys.path.insert(0, str(Path(__file__).parent.parent))
 
 from support import results_of, same_state, scalars
 
-import crwn_avalanche.experiment.runner  # noqa: F401  (imported once, before the forks)
+import crwn_avalanche.experiments.run.runner  # noqa: F401  (imported once, before the forks)
 from crwn_avalanche import load
 from crwn_avalanche.cli import main
 

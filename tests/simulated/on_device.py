@@ -22,12 +22,12 @@ from support import BASELINES, blobs, evaluator, largest_difference, learn, resu
 from torch.utils.data import TensorDataset
 
 import crwn_avalanche as crwn
+from crwn_avalanche._utils.registry import registered
+from crwn_avalanche.avalanche.strategies import hardware
+from crwn_avalanche.avalanche.strategies.adopted import build_adopted
 from crwn_avalanche.cli import main
+from crwn_avalanche.features.encoders.base import Encoder
 from crwn_avalanche.models.abilities import Solvable
-from crwn_avalanche.models.encoders.base import Encoder
-from crwn_avalanche.registry import registered
-from crwn_avalanche.strategies import hardware
-from crwn_avalanche.strategies.adopted import build_adopted
 
 pytestmark = pytest.mark.filterwarnings("error:This state")
 

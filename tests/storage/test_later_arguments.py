@@ -3,7 +3,8 @@
 import pytest
 from support import blobs, same_state
 
-from crwn_avalanche import CRWN, CRWNError, FlyNet, load, registry
+from crwn_avalanche import CRWN, CRWNError, FlyNet, load
+from crwn_avalanche._utils import registry
 from crwn_avalanche.storage.checkpoint import Checkpoint
 
 

@@ -7,7 +7,7 @@ import torch
 
 import crwn_avalanche as crwn
 from crwn_avalanche import CRWNError, load_task, save_task
-from crwn_avalanche.models.router import Router
+from crwn_avalanche.models.routing.router import Router
 
 X = torch.randn(30, 1, 6, 6, generator=torch.Generator().manual_seed(0))
 PREPROCESSING = {"shape": [1, 6, 6], "mean": [0.5], "std": [0.5]}

@@ -7,7 +7,7 @@ import torch
 from lightning.fabric.strategies.launchers.subprocess_script import _ChildProcessObserver
 from processes import started
 
-from crwn_avalanche.strategies import hardware
+from crwn_avalanche.avalanche.strategies import hardware
 
 TWO = types.SimpleNamespace(world_size=2)
 

@@ -18,8 +18,8 @@ import crwn_avalanche as crwn
 from crwn_avalanche import CRWN, CRWNError, ModulatedNet, NetworkBaseline
 from crwn_avalanche.analysis import context_matrix, phylogeny
 from crwn_avalanche.cli import main
-from crwn_avalanche.models.backbone import Backbone
-from crwn_avalanche.records.config import shipped_names
+from crwn_avalanche.experiments.config.config import shipped_names
+from crwn_avalanche.features.backbones.backbone import Backbone
 
 SHAPE = (3, 8, 8)
 RECIPE = crwn.Recipe(optimizer="adam", lr=0.1, epochs=2, batch_size=8)

@@ -131,7 +131,9 @@ def replaying():
     "make", [lambda: build(router=True), lambda: build("supsup"), replaying, lambda: scheduled()[0]]
 )
 def test_a_run_resumes_between_two_pieces(make, tmp_path, monkeypatch):
-    monkeypatch.setattr("crwn_avalanche.models.density.CHUNK", 20)  # so that some examples are in the sums
+    monkeypatch.setattr(
+        "crwn_avalanche.models.routing.density.CHUNK", 20
+    )  # so that some examples are in the sums
     unbroken, first, second = (make() for _ in range(3))
     unbroken.train(pieces(blobs().train_stream, shuffle=True))
     first.train(pieces(blobs().train_stream, shuffle=True)[:10])

@@ -8,7 +8,7 @@ from torch.utils.data import TensorDataset
 
 import crwn_avalanche as crwn
 from crwn_avalanche import CRWN, GSH, MLP, CRWNError, DatasetTasks, FlyNet, Recipe
-from crwn_avalanche.recipes import RULED_OUT
+from crwn_avalanche.models.recipe import RULED_OUT
 
 RECIPE = Recipe(optimizer="adam", lr=0.02, steps=25, batch_size=16)
 X = torch.randn(120, 12, generator=torch.Generator().manual_seed(0))

@@ -7,7 +7,7 @@ from support import blobs, evaluator, same_state
 from torch import nn
 
 from crwn_avalanche import CRWN, MTL, DatasetTasks, FlyNet, MTLNet, Recipe
-from crwn_avalanche.models.direct import DirectGradients
+from crwn_avalanche.models.contexts.direct import DirectGradients
 from crwn_avalanche.models.tasks import TaskState
 
 

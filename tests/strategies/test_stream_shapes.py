@@ -22,8 +22,8 @@ from support import blobs, evaluator, learn
 from torch.utils.data import TensorDataset
 
 from crwn_avalanche import CRWN, MLP, CRWNError, FlyNet, ICaRL, ICaRLNet, Recipe
-from crwn_avalanche.benchmarks.stream import Benchmark
-from crwn_avalanche.recipes import RULED_OUT
+from crwn_avalanche.avalanche.benchmarks.stream import Benchmark
+from crwn_avalanche.models.recipe import RULED_OUT
 
 pytestmark = pytest.mark.filterwarnings("ignore:A second experience", "error:This state")
 

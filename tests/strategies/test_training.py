@@ -32,11 +32,12 @@ from crwn_avalanche import (
     SupSup,
     SupSupNet,
 )
+from crwn_avalanche.avalanche.seam.datasets import batches_of
+from crwn_avalanche.avalanche.strategies.adopted import adopt
 from crwn_avalanche.data.batches import Batches
 from crwn_avalanche.data.serving import KeptTask
-from crwn_avalanche.models import features, guard
-from crwn_avalanche.seam.datasets import batches_of
-from crwn_avalanche.strategies.adopted import adopt
+from crwn_avalanche.models import guard
+from crwn_avalanche.training import features
 
 
 @pytest.fixture(scope="module")
@@ -118,7 +119,7 @@ def test_replay_is_sliced_too_and_learns_the_same(benchmark, monkeypatch):
     with monkeypatch.context() as patch:
         patch.setattr(KeptTask, "__getitem__", None)
         fast = run()
-    monkeypatch.setattr("crwn_avalanche.strategies.loop.sped_up", lambda loader, device: loader)
+    monkeypatch.setattr("crwn_avalanche.avalanche.strategies.loop.sped_up", lambda loader, device: loader)
     assert same_state(fast, run())
 
 

@@ -9,12 +9,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from crwn_avalanche._utils.errors import CRWNError, check_choice
+from crwn_avalanche._utils.paths import user_path
+from crwn_avalanche._utils.registry import register, registered
 from crwn_avalanche.data.images import existing, plain_name
 from crwn_avalanche.data.options import Options
 from crwn_avalanche.data.preprocessing import as_floats, conform
-from crwn_avalanche.errors import CRWNError, check_choice
-from crwn_avalanche.paths import user_path
-from crwn_avalanche.registry import register, registered
 
 _CHUNK_VALUES = 2**20
 

@@ -13,12 +13,12 @@ from PIL import Image
 from torch import Tensor
 from torch.utils.data import ConcatDataset, IterableDataset, Subset, TensorDataset
 
+from crwn_avalanche._utils.errors import CRWNError
+from crwn_avalanche._utils.seeding import derive_seed, seeded
 from crwn_avalanche.data.images import pixels_of, plain_name
 from crwn_avalanche.data.options import Options
 from crwn_avalanche.data.preprocessing import conform
 from crwn_avalanche.data.sources import Part, Source, Tasks, chunks, reads, select_tasks, typical_shape
-from crwn_avalanche.errors import CRWNError
-from crwn_avalanche.seeding import derive_seed, seeded
 
 _SLACK = 1e-3  # rounding in a blur or a resize takes pixels slightly out of [0, 1]
 

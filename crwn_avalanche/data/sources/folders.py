@@ -5,12 +5,12 @@ import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
+from crwn_avalanche._utils.errors import CRWNError
 from crwn_avalanche.data.images import list_folders, natural_key, plain_name, warn_of_left_out
 from crwn_avalanche.data.options import Options
 from crwn_avalanche.data.sources import Tasks, manifest, reads
 from crwn_avalanche.data.sources.files import tasks_of
 from crwn_avalanche.data.splits import splits_among
-from crwn_avalanche.errors import CRWNError
 
 _LAYOUTS = (
     "Use task/class/image, task/train/class/image or train/task/class/image, "

@@ -11,12 +11,12 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from crwn_avalanche._utils.errors import CRWNError
+from crwn_avalanche._utils.paths import user_path
 from crwn_avalanche.data.download import MD5, cache_folder, download_mnist
 from crwn_avalanche.data.options import Options
 from crwn_avalanche.data.sources import Part, Parts, Tasks, reads
 from crwn_avalanche.data.sources.arrays import ArraySource
-from crwn_avalanche.errors import CRWNError
-from crwn_avalanche.paths import user_path
 
 FILES = tuple(MD5)
 

@@ -8,12 +8,12 @@ import unicodedata
 from pathlib import Path
 from typing import Any
 
+from crwn_avalanche._utils.errors import CRWNError, warn
 from crwn_avalanche.data.images import IMAGE_SUFFIXES, plain_name
 from crwn_avalanche.data.options import Options
 from crwn_avalanche.data.sources import Tasks, reads
 from crwn_avalanche.data.sources.files import tasks_of
 from crwn_avalanche.data.splits import splits_among
-from crwn_avalanche.errors import CRWNError, warn
 
 SUFFIXES = (".csv", ".tsv", ".txt", ".lst")
 

@@ -4,13 +4,13 @@ import os
 import re
 from typing import Any
 
+from crwn_avalanche._utils.errors import CRWNError, suggest
+from crwn_avalanche._utils.paths import user_path
 from crwn_avalanche.data.download import FAILURES, cache_folder, patience
 from crwn_avalanche.data.images import plain_name
 from crwn_avalanche.data.options import Options
 from crwn_avalanche.data.sources import Part, Tasks, idx, reads
 from crwn_avalanche.data.sources.arrays import ArraySource, vocabulary_of
-from crwn_avalanche.errors import CRWNError, suggest
-from crwn_avalanche.paths import user_path
 
 NAMES = ("CIFAR10", "CIFAR100", "FashionMNIST", "KMNIST", "MNIST", "STL10", "SVHN", "USPS")
 

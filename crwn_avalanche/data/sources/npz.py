@@ -12,12 +12,12 @@ from pathlib import Path
 
 import numpy as np
 
+from crwn_avalanche._utils.errors import CRWNError, check_memory, warn
 from crwn_avalanche.data.images import find_files, natural_key, plain_name
 from crwn_avalanche.data.options import Options
 from crwn_avalanche.data.sources import Part, Tasks, reads, select_tasks
 from crwn_avalanche.data.sources.arrays import ArraySource, as_labels
 from crwn_avalanche.data.splits import SPLIT_NAMES
-from crwn_avalanche.errors import CRWNError, check_memory, warn
 
 _ROLES = {
     **dict.fromkeys(("x", "images", "inputs", "data", "features"), "x"),

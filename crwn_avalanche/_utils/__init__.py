@@ -1,0 +1,1 @@
+"""Errors, seeds, digests, paths and text: helpers that every layer may import."""

@@ -1,0 +1,1 @@
+"""Avalanche benchmarks and strategies."""

@@ -1,0 +1,95 @@
+"""iCaRL (Rebuffi et al., 2017). Avalanche's builds a network of its own, which none of our tools could load."""
+
+import copy
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from avalanche.benchmarks.utils.utils import concat_datasets
+from torch import Tensor
+
+from crwn_avalanche._utils.errors import CRWNError, check_int
+from crwn_avalanche._utils.registry import register
+from crwn_avalanche.avalanche.seam.datasets import batches_of
+from crwn_avalanche.avalanche.seam.plugins import evaluate_at_end
+from crwn_avalanche.avalanche.strategies.base import ContinualStrategy
+from crwn_avalanche.models.baselines.icarl import ICaRLNet
+from crwn_avalanche.models.baselines.mtl import MTLNet
+from crwn_avalanche.models.phases import evaluating
+
+
+@register("strategy")
+class ICaRL(ContinualStrategy):
+    """Replays the examples that best give each class's mean, distils the old classes, and predicts by those means.
+
+    Args:
+        memory_size: The examples that are kept.
+        fixed_memory: Whether those are shared among all classes. Otherwise each class keeps that many.
+        **kwargs: As for ``CRWN``. The model must be an ``ICaRLNet``.
+    """
+
+    default_model = ICaRLNet
+    model: ICaRLNet
+    not_saved = ("_before", "_old", "_encoded")
+
+    def __init__(self, *, memory_size: int = 2000, fixed_memory: bool = True, **kwargs: Any) -> None:
+        check_int("memory_size", memory_size)
+        super().__init__(**kwargs)
+        if not isinstance(self.model, ICaRLNet):
+            raise CRWNError(f"ICaRL needs an ICaRLNet, not a {type(self.model).__name__}")
+        self.memory_size, self.fixed_memory = memory_size, fixed_memory
+        self.exemplars: dict[int, Any] = {}
+
+    def train_dataset_adaptation(self, **kwargs: Any) -> None:
+        self.adapted_dataset = concat_datasets([self.experience.dataset, *self.exemplars.values()]).train()
+        self._before = copy.deepcopy(self.model.weights)
+        self._old = sorted(set(self.exemplars) - set(self.experience.dataset.targets.uniques))
+
+    def forward(self) -> Tensor:
+        if not self.is_training:
+            return super().forward()
+        # All outputs take part in any scenario, since the old classes' are what is distilled.
+        with self.fabric.autocast():
+            self._encoded = self._features.encode(self.model, self.mbatch)
+            return self.model.classify(self._encoded, None).float()
+
+    def criterion(self) -> Tensor:
+        if not self.is_training:
+            return super().criterion()
+        targets = torch.zeros_like(self.mb_output).scatter_(1, self.mb_y[:, None], 1.0)
+        with torch.no_grad():
+            before = MTLNet.forward_task(self.model, self._encoded, self._before)
+            targets[:, self._old] = before[:, self._old].sigmoid()
+        return F.binary_cross_entropy_with_logits(self.mb_output, targets, reduction="sum") / len(targets)
+
+    def _after_training_exp(self, **kwargs: Any) -> None:
+        data = self.experience.dataset
+        by_class = {int(c): data.subset(rows) for c, rows in sorted(data.targets.val_to_idx.items()) if rows}
+        classes = len(by_class.keys() | self.exemplars.keys())
+        room = max(self.memory_size // classes, 1) if self.fixed_memory else self.memory_size
+        for label, new in by_class.items():
+            pool = concat_datasets([new, self.exemplars[label]]) if label in self.exemplars else new
+            self.exemplars[label] = pool.subset(herd(self._embed(pool), room))
+        for label, kept in self.exemplars.items():
+            self.exemplars[label] = kept = kept.subset(range(min(room, len(kept))))
+            self.model.means[label] = F.normalize(self._embed(kept).mean(0), dim=0)
+        evaluate_at_end(self, changed=True)
+        super()._after_training_exp(**kwargs)
+
+    def _embed(self, dataset: Any) -> Tensor:
+        with evaluating(self.model):
+            inputs = (batch[0].to(self.device) for batch in batches_of(dataset.eval(), 256))
+            return torch.cat([self.model.embed(self.model.encode(x)) for x in inputs])
+
+
+def herd(points: Tensor, count: int) -> list[int]:
+    """Rows in an order in which each brings the mean of those so far nearest to the mean of all."""
+    points = points.cpu()
+    order: list[int] = []
+    mean, total = points.mean(0), torch.zeros_like(points[0])
+    for step in range(1, min(count, len(points)) + 1):
+        distances = ((total + points) / step - mean).square().sum(1)
+        distances[order] = torch.inf
+        order.append(int(distances.argmin()))
+        total += points[order[-1]]
+    return order

@@ -1,0 +1,1 @@
+"""Runs, comparisons and hyperparameter searches, each with the files that it stores."""

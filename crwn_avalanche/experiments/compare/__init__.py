@@ -1,0 +1,1 @@
+"""Several configs over several seeds, and their table."""

@@ -1,0 +1,248 @@
+"""What a run is, as read from a file and the command line. Needs no torch."""
+
+import copy
+import dataclasses
+import os
+import re
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from crwn_avalanche._utils.errors import CRWNError, check_choice, check_int, suggest
+from crwn_avalanche._utils.paths import user_path
+from crwn_avalanche.experiments.config.arguments import Flag, Location, checked, parameters_of
+from crwn_avalanche.experiments.config.space import dotted, read_space
+from crwn_avalanche.experiments.config.yaml_file import dump_yaml, parse_yaml, read_yaml
+from crwn_avalanche.storage.files import check_version, write_atomically
+
+FORMAT_VERSION = 1
+SECTIONS = ("strategy", "model", "data", "recipe")
+SCENARIOS = ("task", "domain", "class")
+# Keys that people expect at the top.
+_MISPLACED = {
+    **{key: f"recipe.{key}" for key in ("epochs", "steps", "lr", "batch_size", "optimizer")},
+    "router": "strategy.router",
+    "backbone": "model.backbone",
+    "encoder": "model.encoder",
+}
+# Two ways to say one thing: a flag for either replaces what the file says.
+_RIVALS = (("recipe.steps", "recipe.epochs"), ("data.class_order", "data.order_seed"))
+
+_PACKAGE = Path(__file__).parents[2]
+# Inside the package once it is installed, beside it in a checkout.
+SHIPPED = _PACKAGE / "configs" if (_PACKAGE / "configs").is_dir() else _PACKAGE.parent / "configs"
+
+
+@dataclasses.dataclass(kw_only=True)
+class Config:
+    """See docs/config.md. The four sections are checked later, against what they name.
+
+    A key that a stored config lacks takes its default here, so a new key's default must change nothing.
+
+    Attributes:
+        folder: No key: where relative paths start from.
+        leftovers: No key: the dotted keys that the file meant for a class which a flag has replaced.
+        former_name: No key: the name under which earlier releases stored this config's runs, if it was another.
+    """
+
+    format_version: int = FORMAT_VERSION
+    name: str = "run"
+    seed: int = 0
+    data_root: Path | str | None = None
+    tasks: int | None = None
+    evaluate: str = "seen"
+    split: str = "test"
+    scenario: str | None = None
+    strategy: dict[str, Any] = dataclasses.field(default_factory=dict)
+    model: dict[str, Any] = dataclasses.field(default_factory=dict)
+    data: dict[str, Any] = dataclasses.field(default_factory=dict)
+    recipe: dict[str, Any] = dataclasses.field(default_factory=dict)
+    search: dict[str, Any] = dataclasses.field(default_factory=dict)
+    accelerator: str = "cpu"
+    devices: int | list[int] | str = 1
+    num_nodes: int = 1
+    precision: str | int = "32-true"
+    parallel: str = "auto"
+    threads: int = 1
+    report: bool = True
+    published: float | None = None
+    published_deviation: float | None = None
+    folder: Path = dataclasses.field(default_factory=Path.cwd)
+    leftovers: tuple[str, ...] = ()
+    former_name: str | None = None
+
+    def __post_init__(self) -> None:
+        if not self.name.strip():
+            raise CRWNError("name must not be empty")
+        check_int("seed", self.seed, 0, maximum=2**64 - 1)
+        for name in ("tasks", "num_nodes", "threads", "devices"):
+            if isinstance(getattr(self, name), int):
+                check_int(name, getattr(self, name), maximum=2**31 - 1)
+        check_choice("evaluate", self.evaluate, ("all", "seen", "current"))
+        if self.scenario is not None:
+            check_choice("scenario", self.scenario, SCENARIOS)
+        check_choice("split", self.split, ("test", "valid"))
+        check_choice("parallel", self.parallel, ("auto", "task", "data"))
+        read_space(self.search)
+
+    def flat(self) -> dict[str, Any]:
+        """Every value under its dotted key, but for the search space, which is nothing to a run."""
+        inner = {f"{name}.{key}": value for name in SECTIONS for key, value in getattr(self, name).items()}
+        return {key: getattr(self, key) for key in KEYS if key not in (*SECTIONS, "search")} | inner
+
+
+KEYS = {
+    key: parameter
+    for key, parameter in parameters_of(Config).items()
+    if key not in ("folder", "leftovers", "former_name")
+}
+
+
+def shipped_names() -> list[str]:
+    return [path.relative_to(SHIPPED).with_suffix("").as_posix() for path in _in_order(SHIPPED, "**/*.yaml")]
+
+
+def find_configs(name: str) -> list[Path]:
+    """The file or shipped config of this name, or those of a folder."""
+    own = user_path(name)
+    for path in (own, SHIPPED / f"{name}.yaml", SHIPPED / name):
+        if path.is_file():
+            return [path]
+    for path in (own, SHIPPED / name):
+        if files := _in_order(path, "*.y*ml"):
+            return files
+    raise CRWNError(f"{name} is neither a file nor a shipped config. {suggest(name, shipped_names())}")
+
+
+def _in_order(folder: Path, pattern: str) -> list[Path]:
+    return sorted(folder.glob(pattern), key=lambda path: re.sub(r"\d+", lambda n: n[0].zfill(9), str(path)))
+
+
+def read_config(path: Path, overrides: Mapping[str, str] | None = None) -> Config:
+    """``overrides`` are text by dotted key, as the command line gives them."""
+    values, former_name = read_yaml(path), None
+    if (
+        path.parent.parent == SHIPPED
+        and (SHIPPED / path.name).exists()
+        and "name" not in {*values, *(overrides or ())}
+    ):
+        values["name"], former_name = f"{path.parent.name}-{path.stem}", path.stem
+    values.setdefault("name", path.stem)
+    if values.get("search") is None:
+        values["search"] = {}
+    if isinstance(values.get("format_version"), int):
+        check_version(path, values["format_version"], FORMAT_VERSION)
+    for section in SECTIONS:
+        given = values.get(section)
+        values[section] = {"name": given} if isinstance(given, str) else {} if given is None else given
+    leftovers = _leftovers(values, overrides := overrides or {})
+    for key, text in overrides.items():
+        _override(values, key, Flag(text))
+    _lift_scenario(values)
+    if key := next((key for key in _MISPLACED if key in values), ""):
+        raise CRWNError(f"unknown key {key}. Did you mean '{_MISPLACED[key]}'?")
+    folder = Path.cwd() if path.is_relative_to(SHIPPED) else path.absolute().parent
+    return Config(
+        **checked(values, KEYS, "", folder), folder=folder, leftovers=leftovers, former_name=former_name
+    )
+
+
+def value_of(config: Config, key: str) -> Any:
+    """What a dotted key holds, or None. A number in the key is a place in a list."""
+    value: Any = vars(config)
+    for part in key.split("."):
+        value = {str(i): item for i, item in enumerate(value)} if isinstance(value, list) else value
+        value = value.get(part) if isinstance(value, dict) else None
+    return value
+
+
+def with_values(config: Config, values: Mapping[str, Any]) -> Config:
+    """A copy in which these dotted keys of the sections have these values."""
+    sections = {name: copy.deepcopy(getattr(config, name)) for name in SECTIONS}
+    for key, value in values.items():
+        for rival in next((pair for pair in _RIVALS if key in pair), ()):
+            if rival not in values:
+                sections[rival.split(".")[0]].pop(rival.split(".")[1], None)
+        _put(sections, key.split("."), value)
+    return dataclasses.replace(config, **sections, leftovers=tuple(set(config.leftovers) - values.keys()))
+
+
+def _put(holder: Any, parts: list[str], value: Any) -> Any:
+    if not parts:
+        return value
+    first, *rest = parts
+    if isinstance(holder, list):
+        if not (first.isdecimal() and int(first) < len(holder)):
+            raise CRWNError(f"{first!r} is no place in a list of {len(holder)}, whose first is 0")
+        holder[int(first)] = _put(holder[int(first)], rest, value)
+        return holder
+    if not isinstance(holder, dict):  # a short form: a plugin's name, or `router: true`
+        holder = {"name": holder} if isinstance(holder, str) else {}
+    holder[first] = _put(holder.get(first), rest, value)
+    return holder
+
+
+def write_config(config: Config, folder: Path) -> None:
+    write_atomically(folder / "config.yaml", config_text(config, folder))
+
+
+def config_text(config: Config, folder: Path) -> str:
+    """The YAML of a complete config, for a file in ``folder``."""
+
+    def stored(value: Any) -> Any:
+        if isinstance(value, Location):
+            return os.path.relpath(value, folder.resolve()) if value.movable else str(value)
+        if isinstance(value, list):
+            return [stored(item) for item in value]
+        return {key: stored(item) for key, item in value.items()} if isinstance(value, dict) else value
+
+    return dump_yaml({key: stored(getattr(config, key)) for key in KEYS if key != "search" or config.search})
+
+
+def _leftovers(values: dict[str, Any], overrides: Mapping[str, str]) -> tuple[str, ...]:
+    found, renamed = [], {}
+    for section in ("strategy", "model", "data"):
+        given = values[section] if isinstance(values[section], dict) else {}
+        name = overrides.get(section, overrides.get(f"{section}.name", given.get("name")))
+        renamed[section] = name != given.get("name")
+        # A model that is not named is the strategy's own.
+        if renamed[section] or (section == "model" and name is None and renamed["strategy"]):
+            found += [f"{section}.{key}" for key in given]
+    return tuple(key for key in found if not any(f"{flag}.".startswith(f"{key}.") for flag in overrides))
+
+
+def _lift_scenario(values: dict[str, Any]) -> None:
+    """``data.scenario`` is ``scenario``, except where an imported function has a meaning of its own for it."""
+    data = values["data"]
+    if not isinstance(data, dict) or data.get("scenario") is None:
+        return
+    if data["scenario"] in SCENARIOS or "." not in str(data.get("name")):
+        spellings = [value for value in (data.pop("scenario"), values.get("scenario")) if value is not None]
+        values["scenario"], *other = [value for value in spellings if isinstance(value, Flag)] or spellings
+        if other and other[0] != values["scenario"]:
+            raise CRWNError(
+                f"scenario is {other[0]}, but data.scenario is {values['scenario']}: give only one"
+            )
+
+
+def _override(values: dict[str, Any], key: str, text: Flag) -> None:
+    if key.startswith("search."):
+        given = dotted(values["search"]) if isinstance(values["search"], dict) else {}
+        values["search"] = given | {key.removeprefix("search."): parse_yaml(str(text), key)}
+        return
+    if key == "search":
+        values["search"] = parse_yaml(str(text), key) or {}
+        return
+    *parents, last = f"{key}.name".split(".") if key in SECTIONS and key != "recipe" else key.split(".")
+    if parents and parents[0] not in SECTIONS:
+        raise CRWNError(f"unknown key {key}. {suggest(parents[0], SECTIONS)}")
+    if parents or key == "scenario":  # the published figure belongs to the experiment as it was
+        values.update(published=None, published_deviation=None)
+    for parent in parents:
+        if not isinstance(values.get(parent), dict):
+            values[parent] = {}
+        values = values[parent]
+    for rival in next((pair for pair in _RIVALS if key in pair), ()):
+        if not isinstance(values.get(other := rival.split(".")[1]), Flag):
+            values.pop(other, None)
+    values[last] = parse_yaml(str(text), key) if len(parents) > 1 else text  # no parameter tells its type

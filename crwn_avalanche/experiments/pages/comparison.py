@@ -1,0 +1,113 @@
+"""The page of a comparison."""
+
+import contextlib
+import re
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from crwn_avalanche import analysis
+from crwn_avalanche._utils.errors import NotApplicable
+from crwn_avalanche._utils.text import counted, matrix_rows
+from crwn_avalanche.experiments.compare import conditions as protocol
+from crwn_avalanche.experiments.compare.comparison import Row, summarize
+from crwn_avalanche.experiments.compare.tables import legend, table_cells
+from crwn_avalanche.experiments.pages import confusion
+from crwn_avalanche.experiments.pages.gallery import Gallery, Page, Section
+from crwn_avalanche.experiments.pages.run import (
+    classes_cards,
+    cost_cards,
+    curves_card,
+    has_geometry,
+    mean_so_far,
+    run_page,
+)
+from crwn_avalanche.experiments.pages.stored_run import StoredRun
+from crwn_avalanche.report import geometry
+
+_JOINS_NAMED = 8
+
+
+def comparison_page(folder: Path, files: dict[str, bytes]) -> Page:
+    rows = summarize(folder)
+    header, body = table_cells(rows)
+    finished = [row for row in rows if row.runs]
+    runs = counted(sum(len(row.runs) for row in rows), "finished run")
+    subtitle = " ".join([f"{counted(len(rows), 'method')} · {runs}.", protocol.caption(rows), *legend(rows)])
+    page = Page("Comparison", subtitle, warnings=list(protocol.cautions(rows)))
+    page.table = [header, *body]
+    if not finished:
+        return page
+    structure = Section(
+        "Task vectors",
+        "Whose task vectors carry structure? One matrix of cosines for each method.",
+    )
+    by_class = [row for row in finished if row.runs[0].get("scenario") == "class"]
+    classes = confusion.comparison_section(by_class, Gallery(files))
+    page.sections = [_accuracy(finished, Gallery(files)), classes, structure]
+    for number, row in enumerate(finished, 1):
+        gallery = Gallery(
+            files, f"figures/{number}-{re.sub(r'[^A-Za-z0-9]+', '-', row.name).strip('-')[:40]}"
+        )
+        first, *others = row.folders
+        run = StoredRun(first)
+        page.parts.append(run_page(run, gallery, alone=False))
+        if not has_geometry(run.results):
+            continue
+        with structure.unless_inapplicable(row.name):
+            matrix = analysis.context_matrix(run.model())
+            figure = geometry.context_matrix_figure(matrix, row.name, stretch=True)
+            numbers = matrix_rows("task", matrix.names, matrix.cosines)
+            guide = "The redder a cell, the more alike two tasks; mind the scale, which ends at the strongest pair."
+            structure.cards.append(
+                gallery.card("task_vectors", figure, numbers, guide, _stable(matrix, others))
+            )
+    return page
+
+
+def _accuracy(rows: list[Row], gallery: Gallery) -> Section:
+    section = Section("Accuracy", "Means over the seeds that finished.")
+    section.cards += classes_cards(rows, gallery)
+    if not section.cards:  # among all classes, what matters is mostly kept outside the tasks' own state
+        section.cards += cost_cards("bytes_per_task", rows, gallery)
+    section.cards += cost_cards("memory_bytes", rows, gallery)
+
+    def add(name: str, title: str, curve: Callable[[dict[str, Any]], np.ndarray], guide: str) -> None:
+        curves = {row.name: np.mean([curve(run) for run in row.runs], 0) for row in rows}
+        section.cards.append(curves_card(name, curves, title, guide, gallery))
+
+    guide = "If the early tasks lie low, the method has forgotten them."
+    add(
+        "final_accuracy",
+        "Each task at the end",
+        lambda run: np.array(run["accuracy_matrix"][-1], dtype=float),
+        guide,
+    )
+    if all(row.runs[0].get("scenario") == "class" for row in rows):
+        return section  # accuracy against classes seen has shown the same lines
+    guide = (
+        "A line sinks when old tasks are forgotten, or new ones are learned less well. A run that tested "
+        "old tasks only at its end has no line in between."
+    )
+    add("accuracy_curves", "Mean of the tasks so far", mean_so_far, guide)
+    return section
+
+
+def _stable(first: analysis.ContextMatrix, others: list[Path]) -> str:
+    """A sentence on the joins that the trees of all seeds have."""
+    matrices = [first]
+    for folder in others:
+        with contextlib.suppress(NotApplicable):
+            matrices.append(analysis.context_matrix(StoredRun(folder).model()))
+    if len(matrices) < 2 or len(first.labels) < 3 or any(m.labels != first.labels for m in matrices):
+        return ""
+    joins = analysis.shared_joins([analysis.phylogeny(matrix) for matrix in matrices])
+    text = f"{len(joins)} of the tree's {len(first.labels) - 2} inner joins hold in all {len(matrices)} seeds"
+    if not joins or len(first.labels) > _JOINS_NAMED:
+        return f"{text}."
+    groups = (
+        " + ".join(n for n, label in zip(first.names, first.labels, strict=True) if label in j) for j in joins
+    )
+    return f"{text}: {'; '.join(groups)}."

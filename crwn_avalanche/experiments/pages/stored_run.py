@@ -1,0 +1,56 @@
+"""What a report reads of a run. A model or data that is gone is a reason on the page, not an error."""
+
+import warnings
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from crwn_avalanche._utils.errors import CRWNError, NotApplicable
+from crwn_avalanche.data.tasks import TaskStream
+from crwn_avalanche.experiments.config.config import read_config
+from crwn_avalanche.experiments.run.results import learned_from, read_results
+from crwn_avalanche.models.base import ContinualModel
+from crwn_avalanche.storage.model import load
+
+
+class StoredRun:
+    """The model and the data are read when they are first needed, and raise ``NotApplicable`` if gone."""
+
+    def __init__(
+        self, folder: Path, model: ContinualModel | None = None, data: TaskStream | None = None
+    ) -> None:
+        self.folder = folder
+        self.results = read_results(folder)
+        self.accuracy = np.array(self.results["accuracy_matrix"], dtype=float)
+        self._read: dict[str, Any] = {"model": model, "data": data}
+
+    def model(self) -> ContinualModel:
+        return self._once("model", lambda: load(self.folder))
+
+    def data(self) -> TaskStream:
+        return self._once("data", self._build_data)
+
+    def _once(self, what: str, read: Any) -> Any:
+        if self._read[what] is None:
+            try:
+                self._read[what] = read()
+            except (CRWNError, OSError) as error:
+                self._read[what] = f"the run's {what} cannot be read ({str(error).rstrip('.')})"
+        if isinstance(self._read[what], str):
+            raise NotApplicable(self._read[what])
+        return self._read[what]
+
+    def _build_data(self) -> TaskStream:
+        config = read_config(self.folder / "config.yaml")
+        if "." in str(name := config.data.get("name")):  # the folder may be a stranger's
+            raise CRWNError(f"it comes from {name}, and a report runs no code that a config names")
+        from crwn_avalanche.experiments.config import sections  # brings in Avalanche, which takes seconds
+
+        config.data = sections.complete_section(config, "data", "RotationMNIST", config)
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore", UserWarning)  # the run itself has said which files it left out
+            data = sections.build_benchmark(config, download=False).data
+        if not data.begins_with(*learned_from(self.results)):
+            raise CRWNError("it has changed since the run")
+        return data.first(len(self.results["task_names"]))

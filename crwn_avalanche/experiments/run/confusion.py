@@ -1,0 +1,26 @@
+"""Which classes a model takes for which."""
+
+from collections import Counter
+from typing import Any
+
+from crwn_avalanche.avalanche.strategies.base import ContinualStrategy
+
+
+class Confusion:
+    """A plugin that counts the examples of an evaluation by their class and the answer."""
+
+    observer = True
+
+    def __init__(self) -> None:
+        self._counts: Counter[tuple[int, int]] = Counter()
+
+    def after_eval_iteration(self, strategy: ContinualStrategy, **kwargs: Any) -> None:
+        self._counts.update(zip(strategy.mb_y.tolist(), strategy.mb_output.argmax(1).tolist(), strict=True))
+
+    def result(self, names: list[str]) -> dict[str, Any]:
+        """``names`` are those of the outputs. An answer that has none goes by its number."""
+        width = 1 + max(map(max, self._counts), default=-1)
+        return {
+            "classes": [*names, *map(str, range(len(names), width))],
+            "counts": [[*cell, count] for cell, count in sorted(self._counts.items())],
+        }

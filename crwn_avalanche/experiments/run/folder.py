@@ -1,0 +1,129 @@
+"""The folder of a run: which files are its own, and who may write them. Needs no torch."""
+
+import contextlib
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import filelock
+
+from crwn_avalanche._utils.errors import CRWNError
+from crwn_avalanche.experiments.config.config import SECTIONS, Config
+from crwn_avalanche.experiments.config.yaml_file import read_yaml
+from crwn_avalanche.experiments.run.outputs import inside, own_outputs
+
+EVENTS_SUFFIX = ".crwn"
+_FILES = ("config.yaml", "results.json", "accuracy.csv", "comparison.json", "search.json")
+_CONTENTS = (*_FILES, "checkpoint", "tensorboard", "report.html", "figures")
+_JOURNALS = f"checkpoint/journal-{'[0-9a-f]' * 8}.jsonl"
+_EMBEDDINGS = f"tensorboard/{'[0-9]' * 5}/contexts"
+# In the order of removal, such that a folder cleared halfway is a run that has not begun.
+_PROGRESS = (
+    *("results.json", "accuracy.csv", "checkpoint/checkpoint.json", _JOURNALS),
+    f"checkpoint/tensors/{'[0-9a-f]' * 32}.safetensors",
+    *("tensorboard/projector_config.pbtxt", f"{_EMBEDDINGS}/tensors.tsv", f"{_EMBEDDINGS}/metadata.tsv"),
+)
+
+
+def folder_name(name: str) -> str:
+    return re.sub(r"[^\w.-]+", "-", name).strip("-.")[:80] or "run"
+
+
+def default_folder(config: Config, resume: bool, overwrite: bool) -> Path:
+    """``runs/NAME``, ``runs/NAME-2``, ...: the first free one, or to resume or overwrite the last of this name."""
+    *taken, free = _numbered(config.name)
+    ours = [folder for folder in taken if run_name(folder) == config.name]
+    if resume and not ours and config.former_name:
+        ours = [folder for folder in _numbered(config.former_name) if holds_renamed(folder, config)]
+    return ours[-1] if ours and (resume or overwrite) else free
+
+
+def _numbered(name: str) -> list[Path]:
+    folders = [Path("runs", folder_name(name))]
+    while holds_run(folders[-1]):
+        folders.append(Path("runs", f"{folder_name(name)}-{len(folders) + 1}"))
+    return folders
+
+
+def holds_renamed(folder: Path, config: Config) -> bool:
+    """Whether a run under the config's former name is its own, and not that of the config which keeps the name."""
+    if config.former_name is None or run_name(folder) not in (config.former_name, config.name):
+        return False
+    stored = read_yaml(folder / "config.yaml")
+
+    def kind(data: Any, model: Any) -> tuple:
+        return data.get("name", "RotationMNIST"), bool(data.get("sample")), bool(model.get("backbone"))
+
+    with contextlib.suppress(AttributeError):  # a section that someone has made a word of
+        theirs, ours = kind(stored["data"], stored["model"]), kind(config.data, config.model)
+        # The sample's `sample: true` stays in a config whose new data does not take that key.
+        return theirs == ours or ("sample" not in stored["data"] and theirs[::2] == ours[::2])
+    return False
+
+
+def holds_run(folder: Path) -> bool:
+    return any((folder / name).exists() for name in _CONTENTS)
+
+
+def run_name(folder: Path) -> str | None:
+    """A run writes its config first, with every key. Without such a config, the files are someone else's."""
+    with contextlib.suppress(CRWNError, OSError):
+        stored = read_yaml(folder / "config.yaml")
+        if {"name", "format_version", "published_deviation", *SECTIONS} <= stored.keys():
+            return stored["name"]
+    return None
+
+
+def check_free(folder: Path, *, or_run: bool = False) -> None:
+    """Refuse a folder with files under a run's names, or with ``or_run`` only if they are not a run's."""
+    taken = [folder / name for name in _CONTENTS if (folder / name).exists()]
+    if taken and run_name(folder) is None:
+        raise CRWNError(
+            f"{taken[0]} is in the way, and is no part of a run: move it, or choose another --out"
+        )
+    if taken and not or_run:
+        raise CRWNError(
+            f"{folder} already holds a run. Continue it with --resume, replace it with --overwrite, or choose "
+            "another --out."
+        )
+
+
+def own_events(folder: Path) -> list[Path]:
+    """Those of release 0.1 lack the suffix, but the checkpoint's journal names them."""
+    journals = "".join(path.read_text("latin-1") for path in folder.glob(_JOURNALS))
+    found = sorted(folder.glob("tensorboard/events.out.tfevents.*"))
+    return [path for path in found if path.suffix == EVENTS_SUFFIX or f'"{path.name}"' in journals]
+
+
+def _own_files(folder: Path) -> list[Path]:
+    found = [*(path for pattern in _PROGRESS for path in folder.glob(pattern)), *own_events(folder)]
+    return [inside(folder, path.relative_to(folder)) for path in found]
+
+
+def clear(folder: Path) -> None:
+    """Remove what the run wrote and nothing else. Its config stays until the next run replaces it."""
+    check_free(folder, or_run=True)
+    for path in [*_own_files(folder), *(folder / name for name in own_outputs(folder))]:
+        path.unlink()
+        with contextlib.suppress(OSError):  # at the first folder that is not empty
+            for parent in path.relative_to(folder).parents[:-1]:
+                (folder / parent).rmdir()
+
+
+@contextlib.contextmanager
+def locked(folder: Path) -> Iterator[None]:
+    """The right to write ``folder``. The system frees the lock when its process ends, however that happens."""
+    for name in (*_FILES, "checkpoint/tensors", "tensorboard"):
+        inside(folder, name)
+    _own_files(folder)
+    try:
+        str(folder).encode()  # TensorBoard cannot write where this fails
+        folder.mkdir(parents=True, exist_ok=True)
+        lock = filelock.FileLock(inside(folder, ".lock"), timeout=0).acquire()
+    except filelock.Timeout:
+        raise CRWNError(f"another run is writing {folder}: wait for it, or choose another --out") from None
+    except OSError as error:
+        raise CRWNError(f"cannot write {folder}: {error.strerror}") from None
+    with lock:
+        yield

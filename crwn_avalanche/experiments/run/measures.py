@@ -1,0 +1,115 @@
+"""What a run reports in ``results.json``."""
+
+import functools
+import importlib.metadata
+import itertools
+import math
+import operator
+import platform
+import statistics
+from typing import TYPE_CHECKING, Any
+
+from avalanche.training.supervised import Cumulative
+
+from crwn_avalanche.data.tasks import classes_of
+from crwn_avalanche.models.abilities import Solvable
+
+if TYPE_CHECKING:
+    from crwn_avalanche.experiments.run.runner import Run
+
+_LIBRARIES = ("crwn-avalanche", "torch", "torchvision", "lightning", "avalanche-lib", "numpy", "llvmlite")
+_version = functools.cache(importlib.metadata.version)
+
+
+def results_of(run: "Run", complete: bool) -> dict[str, Any]:
+    config, model, data = run.config, run.model, run.benchmark.data
+    measured = run.metrics.result()
+    matrix = [row + [None] * (run.tasks - len(row)) for row in measured["accuracy_matrix"]]
+    losses = dict(zip(*run.strategy.evaluator.all_metric_results.get("loss/train", ((), ())), strict=True))
+    shared_bytes = model.stored_bytes(None)
+    task_bytes = sum(tensor.nbytes for tensor in model.state_dict().values()) - shared_bytes
+    return {
+        "name": config.name,
+        "complete": complete,
+        "strategy": config.strategy["name"],
+        "model": config.model["name"],
+        "seed": config.seed,
+        **measured,
+        "final_accuracy": final_accuracy(run, measured),
+        "accuracy_matrix": matrix,
+        "confusion": run.progress.confusion,
+        "train_loss": [losses.get(learned + 1) for learned in range(len(matrix))],
+        "task_names": list(data.task_names),
+        "task_labels": data.labels,
+        "parameters_per_task": round(statistics.fmean(map(model.parameters_per_task, model.task_labels))),
+        "bytes_per_task": round(task_bytes / len(model.tasks)),
+        "shared_bytes": shared_bytes,
+        "memory_bytes": run.strategy.memory_bytes(),
+        "encode_seconds": run.progress.encode_seconds,
+        "train_seconds": run.progress.train_seconds,
+        "eval_seconds": run.progress.eval_seconds,
+        "published": config.published,
+        "published_deviation": config.published_deviation,
+        **_protocol(run),
+        "data": {
+            "name": data.name,
+            "fingerprint": run.progress.fingerprint,
+            "tasks": run.tasks,
+            "split": config.split,
+            "sample": bool(config.data.get("sample")),
+        },
+        "hardware": {
+            "device": run.strategy.device.type,
+            "processes": run.strategy.fabric.world_size,
+            "parallel": run.strategy.parallel,
+            "threads": config.threads,
+        },
+        "versions": {
+            "python": platform.python_version(),
+            **{n: _version(n) for n in _LIBRARIES},
+        },
+    }
+
+
+def final_accuracy(run: "Run", measured: dict[str, Any]) -> float | None:
+    """Only among all classes is the field's figure over all test images; elsewhere each task counts alike."""
+    return measured["final_accuracy" if run.model.catalog.protocol == "class" else "mean_accuracy"]
+
+
+def _protocol(run: "Run") -> dict[str, Any]:
+    """What must be alike for two runs to be compared fairly."""
+    data = run.benchmark.data
+    seen = itertools.accumulate(classes_of(data.train), operator.or_)
+    return {
+        "scenario": run.model.catalog.protocol,
+        "scenario_enforced": run.model.catalog.scenario is not None,
+        "class_order": None if data.class_order is None else list(data.class_order),
+        "classes_seen": [len(so_far) for so_far in seen],
+        "test_sizes": [len(task) for task in getattr(data, run.config.split)],
+        "backbone": None if run.model.backbone is None else _backbone(run.model.backbone),
+        "budget": None
+        if isinstance(run.model, Solvable)
+        else _budget(run.config.recipe, [*map(len, data.train)]),
+        "upper_bound": run.joint or isinstance(run.strategy, Cumulative),
+    }
+
+
+def _backbone(backbone: Any) -> dict[str, Any]:
+    view = backbone.source.view
+    return {
+        "name": backbone.name,
+        "size": None if view is None else list(view.shape[1:]),
+        "precision": backbone.precision,
+    }
+
+
+def _budget(recipe: dict[str, Any], sizes: list[int]) -> dict[str, Any]:
+    """The totals are over the tasks' own examples, without those that a method replays."""
+    steps, epochs, batch = recipe["steps"], recipe["epochs"], recipe["batch_size"]
+    return {
+        "steps": steps,
+        "epochs": epochs,
+        "batch_size": batch,
+        "total_steps": sum(steps or epochs * math.ceil(size / batch) for size in sizes),
+        "total_examples": sum(steps * min(batch, size) if steps else epochs * size for size in sizes),
+    }

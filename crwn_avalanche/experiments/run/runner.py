@@ -1,0 +1,274 @@
+"""One run: learn the stream, evaluate, and keep the folder up to date."""
+
+import contextlib
+import dataclasses
+import time
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from crwn_avalanche._utils.errors import CRWNError, differences
+from crwn_avalanche.avalanche.strategies.hardware import gather, on_rank_zero, stop_other_ranks
+from crwn_avalanche.experiments.config import sections
+from crwn_avalanche.experiments.config.arguments import Location
+from crwn_avalanche.experiments.config.config import Config, read_config, write_config
+from crwn_avalanche.experiments.pages.page import write_page
+from crwn_avalanche.experiments.run import build
+from crwn_avalanche.experiments.run.confusion import Confusion
+from crwn_avalanche.experiments.run.events import EventLog
+from crwn_avalanche.experiments.run.folder import check_free, clear, holds_run, locked, run_name
+from crwn_avalanche.experiments.run.measures import results_of
+from crwn_avalanche.experiments.run.outputs import own_outputs
+from crwn_avalanche.experiments.run.pace import SHORT_STREAM, Pace
+from crwn_avalanche.experiments.run.results import append_row, learned_from, read_results, write_results
+from crwn_avalanche.experiments.run.scores import Scores
+from crwn_avalanche.experiments.terminal import progress_bar, say
+from crwn_avalanche.report.plugin import GeometryPlugin
+from crwn_avalanche.storage.checkpoint import Checkpoint
+
+# These change where or how far a run goes, but not what it learns.
+_FREE = (
+    *("format_version", "name", "tasks", "data_root", "report", "published", "published_deviation"),
+    *("accelerator", "devices", "num_nodes", "parallel"),
+)
+
+
+class OtherExperiment(CRWNError):
+    """The folder holds a run with another config or other data."""
+
+
+@dataclasses.dataclass
+class _Progress:
+    """What a checkpoint holds of the run beyond the strategy."""
+
+    fingerprint: str = ""
+    task_names: list[str] = dataclasses.field(default_factory=list)
+    train_seconds: float = 0.0
+    eval_seconds: float = 0.0
+    encode_seconds: float = 0.0
+    evaluations: int = 0
+    confusion: dict[str, Any] | None = None
+    event_sizes: dict[str, int] = dataclasses.field(default_factory=dict)
+
+
+class Run:
+    """Building it checks the config and the data, and writes nothing.
+
+    Args:
+        continues: The folder of a run whose defaults to keep, if it holds one.
+    """
+
+    def __init__(self, config: Config, continues: Path | None = None) -> None:
+        stored = read_config(continues / "config.yaml") if continues and run_name(continues) else None
+        config = sections.complete(config, stored)
+        self.benchmark = sections.build_benchmark(config)
+        self.model = build.build_model(config, self.benchmark)
+        self.config = build.with_recipe(config, self.model)
+        self.tasks = self.benchmark.n_experiences
+        self.progress = _Progress()
+        self.events: EventLog | None = None
+        self.figures: GeometryPlugin | None = None
+
+    def execute(
+        self, folder: Path, *, resume: bool = False, overwrite: bool = False
+    ) -> dict[str, Any] | None:
+        """Returns the results, on rank 0."""
+        self.folder = folder
+        self.strategy = build.build_strategy(self.config, self.model)
+        (self.metrics,) = self.strategy.evaluator.metrics
+        fabric = self.strategy.fabric
+        with contextlib.ExitStack() as self._cleanup:
+            try:
+                if on_rank_zero(fabric, lambda: self._claim(resume, overwrite)):
+                    self._resume()
+                on_rank_zero(fabric, self._open)
+                self._learn()
+            except BaseException:
+                stop_other_ranks(fabric)
+                raise
+            return self._finish(self.events) if self.events else None
+
+    def check_config(self, folder: Path, *free: str) -> None:
+        """Refuse to continue another experiment. Paths are not compared: data is known by its digest."""
+        old, new = read_config(folder / "config.yaml").flat(), self.config.flat()
+        old |= {key: value for key, value in sections.former_keys(self.config, old).items() if key in new}
+        moved = [key for key, value in new.items() if isinstance(value, Location) and old.get(key)]
+        old |= {key: new[key] for key in (*_FREE, *free, *moved)}
+        if changed := differences(old, new):
+            raise OtherExperiment(f"{folder} holds a run with another config: {'; '.join(changed)}")
+
+    def check_data(self, fingerprint: str, task_names: list[str], folder: Path) -> None:
+        """Refuse to continue a run that has learned these tasks, unless our stream begins with them."""
+        if (count := len(task_names)) > self.tasks:
+            raise OtherExperiment(
+                f"{folder} has learned {count} tasks already, and tasks is now {self.tasks}"
+            )
+        if self.benchmark.data.begins_with(task_names, fingerprint):
+            return
+        cause = "the examples, the classes or the image size have changed"
+        for old, new in zip(task_names, self.benchmark.task_names, strict=False):
+            if old != new:
+                cause = f"the task {new!r} stands where it learned {old!r}. New tasks must come last"
+                break
+        raise OtherExperiment(f"{folder} holds a run on other data: {cause}")
+
+    def check_other_seed(self, folder: Path) -> None:
+        """Refuse data other than that of the run in ``folder``, beyond what the two seeds decide."""
+        results = read_results(folder)
+        learned, fingerprint = learned_from(results)
+        if not self.benchmark.data.begins_with(learned, fingerprint):
+            theirs = dataclasses.replace(self.config, seed=results["seed"], tasks=len(learned))
+            if not sections.build_benchmark(theirs).data.begins_with(learned, fingerprint):
+                raise OtherExperiment(
+                    f"{folder} holds a run on other data, which cannot be averaged with this one"
+                )
+
+    def _claim(self, resume: bool, overwrite: bool) -> bool:
+        """Whether there is a checkpoint to go on from."""
+        self._cleanup.enter_context(locked(self.folder))
+        check_free(self.folder, or_run=resume or overwrite)
+        if self.config.report:
+            own_outputs(self.folder, ["report.html"])
+        if overwrite:
+            clear(self.folder)
+        elif holds_run(self.folder):
+            self.check_config(self.folder)
+        has_results = (self.folder / "results.json").exists()  # then a missing checkpoint is damage
+        return has_results or Checkpoint(self.folder).exists()
+
+    def _resume(self) -> None:
+        self.progress = _Progress(**self.strategy._resume(self.folder))
+        self.check_data(self.progress.fingerprint, self.progress.task_names, self.folder)
+        if self.joint and self.metrics.learned < self.tasks:
+            raise CRWNError("a jointly trained run cannot be extended: start a new one with all the tasks")
+
+    def _open(self) -> None:
+        write_config(self.config, self.folder)
+        self.events = EventLog(self.folder, self.progress.event_sizes)
+        self._cleanup.callback(self.events.writer.close)
+        self.strategy.evaluator.loggers.append(self.events)
+        if self.config.report:
+            self.figures = GeometryPlugin(self.events.writer)
+            self.strategy.plugins.append(self.figures)
+        if self.config.data.get("sample"):
+            whole = "crwn run local-10d" if self.config.name == "sample" else "--data.sample false"
+            say(
+                "This is a sample of MNIST (6,000 training and 1,000 test digits), so accuracy is lower than "
+                f"on all of it. For that: {whole}"
+            )
+
+    @property
+    def joint(self) -> bool:
+        return bool(getattr(self.strategy, "joint", False))
+
+    def _to_evaluate(self, learned: int) -> range:
+        if self.config.evaluate == "all" or learned == self.tasks:
+            return range(self.tasks)
+        return range(0 if self.config.evaluate == "seen" else max(learned - 1, 0), learned)
+
+    def _learn(self) -> None:
+        done = self.metrics.learned
+        self._scores = Scores(self.strategy, self.metrics, self.benchmark.streams[self.config.split])
+        self._saving, self._writing = Pace(), Pace()
+        if not done:
+            self._evaluate()  # the untrained model, which forward transfer is measured against
+        stops = [n for n in range(done + 1, self.tasks + 1) if n == self.tasks or not self.joint]
+        bar = progress_bar(self.config.name, self.tasks, done) if self.events else contextlib.nullcontext()
+        with bar as update:
+            for learned in stops:
+                with self._timed("train_seconds"):
+                    self.strategy.train(self.benchmark.train_stream[learned - 1])
+                faults = self._evaluate()
+                self._store(learned, whole=bool(faults))
+                if faults:
+                    raise CRWNError(
+                        f"{'; '.join(faults[:3])}, with the same weights: the test data has changed during the run, or "
+                        "this device does not repeat its results. The scores that had been used again are now marked "
+                        "as not measured. To finish the run without them, continue it with --resume."
+                    )
+                if update:
+                    update(learned, self._seconds_left(), self.metrics.accuracy[learned][learned - 1])
+        if not stops and len(self.metrics.accuracy[done]) < self.tasks:
+            self._evaluate()  # the run is ended earlier than it was meant to, so it lacks its final pass
+        gather(self.strategy.fabric, None)
+
+    def _store(self, learned: int, whole: bool) -> None:
+        """Bring the folder up to date. On a long stream that is mostly one more row of ``accuracy.csv``."""
+        progress, fabric = self.progress, self.strategy.fabric
+        if (
+            saves := learned <= SHORT_STREAM
+            or learned == self.tasks
+            or on_rank_zero(fabric, self._saving.due)
+        ):
+            with self._saving.doing():
+                progress.task_names = self.benchmark.task_names[:learned]
+                progress.fingerprint = self.benchmark.data.fingerprints[learned - 1]
+                progress.event_sizes = self.events.sizes() if self.events else {}
+                self.strategy._save(self.folder, extra=vars(progress))
+        if not self.events:
+            return
+        small = learned * self.tasks <= SHORT_STREAM**2
+        if saves and (whole or small or self._writing.due()):  # results are never ahead of the checkpoint
+            with self._writing.doing():
+                write_results(self.folder, results_of(self, complete=False))
+        else:
+            scores = self.metrics.accuracy[learned]
+            append_row(
+                self.folder, self.benchmark.task_names[learned - 1], map(scores.get, range(self.tasks))
+            )
+
+    @contextlib.contextmanager
+    def _timed(self, key: str) -> Iterator[None]:
+        """Count the time under ``key``, except what goes into drawing figures and what the backbone takes."""
+
+        def clocks() -> list[float]:
+            return [
+                time.perf_counter(),
+                *(getattr(p, "seconds", 0) for p in (self.figures, self.model.backbone)),
+            ]
+
+        start = clocks()
+        yield
+        whole, drawing, encoding = (now - then for now, then in zip(clocks(), start, strict=True))
+        vars(self.progress)[key] += whole - drawing - encoding
+        self.progress.encode_seconds += encoding
+
+    def _evaluate(self) -> list[str]:
+        """Returns a phrase for each score that was used again and that the last evaluation contradicts."""
+        learned, progress = self.metrics.learned, self.progress
+        progress.confusion = None
+        if not (tasks := self._to_evaluate(learned)):
+            return []
+        with self._timed("eval_seconds"):
+            if learned < self.tasks:
+                progress.evaluations += self._scores.evaluate(
+                    tasks, remember=self.config.evaluate != "current"
+                )
+                return []
+            progress.evaluations += len(tasks)
+            if self.model.catalog.protocol != "class":
+                return self._scores.evaluate_afresh(tasks)
+            self.strategy.plugins.append(confusion := Confusion())
+            faults = self._scores.evaluate_afresh(tasks)
+            self.strategy.plugins.remove(confusion)
+            progress.confusion = confusion.result(self.model.catalog.class_names(None))
+            return faults
+
+    def _seconds_left(self) -> float:
+        progress, learned, tasks = self.progress, self.metrics.learned, self.tasks
+        if not (left := tasks - learned):
+            return 0
+        # The number of evaluations after a task rises evenly, if at all, until the last has them all.
+        each = (len(self._to_evaluate(learned + 1)) + len(self._to_evaluate(tasks - 1))) / 2
+        evaluations = (left - 1) * (1 if self._scores.reusing else each) + tasks
+        training = (progress.train_seconds + progress.encode_seconds) * left / learned
+        return training + progress.eval_seconds * evaluations / progress.evaluations
+
+    def _finish(self, events: EventLog) -> dict[str, Any]:
+        results = results_of(self, complete=True)
+        events.log_summary(self.config, results)
+        events.writer.close()
+        write_results(self.folder, results)
+        if self.config.report:
+            write_page(self.folder, self.model, self.benchmark.data)
+        return results

@@ -1,0 +1,71 @@
+"""What commands show in the terminal. Names are never read as markup or as control sequences."""
+
+import contextlib
+import datetime
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any
+
+from rich.console import Console
+from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
+from rich.table import Column, Table
+from rich.text import Text
+
+from crwn_avalanche._utils.text import amount, counted, percent, printable
+
+
+def say(*lines: object) -> None:
+    print(*map(printable, lines), sep="\n", flush=True)
+
+
+def print_table(header: Sequence[str], rows: Iterable[Sequence[str]], texts: int = 1, **style: Any) -> None:
+    """The first ``texts`` columns are set to the left, and the others to the right."""
+    columns = (Column(title, justify="left" if i < texts else "right") for i, title in enumerate(header))
+    table = Table(*columns, **style)
+    for row in rows:
+        table.add_row(*(Text(printable(cell)) for cell in row))
+    Console(width=10_000).print(table)  # nothing is cut short to fit the window
+
+
+@contextlib.contextmanager
+def progress_bar(name: str, tasks: int, done: int) -> Iterator[Callable[[int, float, float | None], None]]:
+    """Yields what to call with the tasks done, the seconds left and the last task's accuracy."""
+    console = Console()
+    columns = TextColumn("{task.description}", markup=False), BarColumn(), TimeElapsedColumn()
+    status = TextColumn("{task.fields[status]}")
+    with Progress(
+        *columns, status, console=console, disable=not console.is_terminal, refresh_per_second=2
+    ) as bar:
+        row = bar.add_task(printable(name), total=tasks, completed=done, status=f"task {done}/{tasks}")
+
+        def update(learned: int, seconds_left: float, accuracy: float | None) -> None:
+            left = datetime.timedelta(seconds=round(seconds_left))
+            text = f"task {learned}/{tasks}, {percent(accuracy)}% on it, {left} left"
+            bar.update(row, completed=learned, status=text)
+            if not console.is_terminal:
+                say(f"{name}: {text}")
+
+        yield update
+
+
+def print_results(results: dict[str, Any]) -> None:
+    data = results["data"]
+    by_task = [
+        ("parameters a task", amount(results["parameters_per_task"])),
+        ("bytes a task", amount(results["bytes_per_task"])),
+    ]
+    rows = [
+        ("data", f"{data['name']}, {counted(data['tasks'], 'task')}, {data['split']} split"),
+        ("scenario", results["scenario"]),
+        ("final accuracy, %", percent(results["final_accuracy"])),
+        ("mean accuracy, %", percent(results["mean_accuracy"])),
+        ("average incremental, %", percent(results["average_incremental_accuracy"])),
+        ("learning accuracy, %", percent(results["learning_accuracy"])),
+        ("forgetting, points", percent(results["forgetting"])),
+        *([("published, %", f"{results['published']:.2f}")] if results["published"] else []),
+        *(by_task if results["bytes_per_task"] else []),
+        ("memory, bytes", amount(results["memory_bytes"])),
+        *([("encoding, s", f"{results['encode_seconds']:.1f}")] if results["backbone"] else []),
+        ("training, s", f"{results['train_seconds']:.1f}"),
+        ("evaluation, s", f"{results['eval_seconds']:.1f}"),
+    ]
+    print_table(["", ""], [("run", results["name"]), *rows], show_header=False)

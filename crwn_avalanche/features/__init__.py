@@ -1,0 +1,1 @@
+"""Frozen feature extractors: pretrained backbones, random encoders, and the store of their results."""

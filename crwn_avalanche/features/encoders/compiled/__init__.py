@@ -1,0 +1,1 @@
+"""The compiled CPU kernel of a sparse layer with a context."""

@@ -1,0 +1,118 @@
+"""What frozen encoders made of images, kept on disk so that no image is encoded twice.
+
+Each encoder has one SQLite file, named by the encoder's digest, with a row under the digest of each image.
+SQLite's transactions are what makes a killed run lose only its last few images, and two runs safe at once.
+"""
+
+import contextlib
+import dataclasses
+import hashlib
+import json
+import re
+import sqlite3
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from crwn_avalanche._utils.errors import CRWNError
+from crwn_avalanche.data.download import cache_folder
+
+FORMAT_VERSION = 1
+_NAME = re.compile(r"[0-9a-f]{32}\.sqlite")
+_WAIT_SECONDS = 600
+
+
+def image_keys(images: Tensor) -> list[bytes]:
+    """A digest of each image's values, which is the same in whatever data set, split or order it stands."""
+    return [
+        hashlib.sha256(image.data).digest()[:16] for image in images.float().contiguous().numpy(force=True)
+    ]
+
+
+def image_numbers(images: Tensor) -> Tensor:
+    """The first 64 bits of each of the ``image_keys``."""
+    return torch.tensor([int.from_bytes(key[:8], "little", signed=True) for key in image_keys(images)])
+
+
+@dataclasses.dataclass(frozen=True)
+class FeatureStore:
+    """The features of one encoder."""
+
+    path: Path
+
+    @classmethod
+    def of(cls, digest: str) -> "FeatureStore":
+        # Another format gets other files, so that two releases can share one cache folder.
+        return cls(_folder() / f"{digest[:32]}.sqlite")
+
+    def through(
+        self, x: Tensor, encode: Callable[[Tensor], Tensor], about: Mapping[str, Any] | None
+    ) -> Tensor:
+        """``encode(x)``, which is called only for images that are not stored. With ``about`` they are added."""
+        keys = image_keys(x)
+        known = self.get(keys)
+        missing = {key: row for row, key in enumerate(keys) if key not in known}
+        if missing:
+            new = dict(zip(missing, encode(x[list(missing.values())]).cpu(), strict=True))
+            if about is not None:
+                self.put(new, about)
+                # Another run may have come first, with other rounding from a batch of another size.
+                new |= self.get(list(new))
+            known.update(new)
+        return torch.stack([known[key] for key in keys]).to(x.device, x.dtype)
+
+    def get(self, keys: Sequence[bytes]) -> dict[bytes, Tensor]:
+        """The features of those images that are stored."""
+        if not self.path.exists():
+            return {}
+        with self._opened() as database:
+            rows = (database.execute("SELECT * FROM features WHERE image = ?", [key]) for key in keys)
+            found = [row for cursor in rows for row in cursor]
+        return {key: torch.frombuffer(bytearray(values), dtype=torch.float32) for key, values in found}
+
+    def put(self, features: Mapping[bytes, Tensor], about: Mapping[str, Any]) -> None:
+        """``about`` describes the encoder to whoever lists the store."""
+        rows = [(key, values.float().numpy(force=True).tobytes()) for key, values in features.items()]
+        with self._opened() as database:
+            database.execute("INSERT OR IGNORE INTO about VALUES (?, ?)", [FORMAT_VERSION, json.dumps(about)])
+            database.executemany("INSERT OR IGNORE INTO features VALUES (?, ?)", rows)
+
+    def summary(self) -> dict[str, Any]:
+        with self._opened() as database:
+            (about,) = database.execute("SELECT encoder FROM about").fetchone() or ["{}"]
+            (images,) = database.execute("SELECT count(*) FROM features").fetchone()
+        return {
+            "id": self.path.stem[:8],
+            **json.loads(about),
+            "images": images,
+            "bytes": self.path.stat().st_size,
+        }
+
+    def clear(self) -> None:
+        self.path.unlink(missing_ok=True)
+        self.path.with_suffix(".sqlite-journal").unlink(missing_ok=True)
+
+    @contextlib.contextmanager
+    def _opened(self) -> Iterator[sqlite3.Connection]:
+        try:
+            self.path.parent.mkdir(parents=True, exist_ok=True)
+            with contextlib.closing(sqlite3.connect(self.path, timeout=_WAIT_SECONDS)) as database, database:
+                database.execute("CREATE TABLE IF NOT EXISTS about (format_version PRIMARY KEY, encoder)")
+                database.execute("CREATE TABLE IF NOT EXISTS features (image BLOB PRIMARY KEY, value BLOB)")
+                yield database
+        except (sqlite3.Error, OSError) as error:
+            raise CRWNError(
+                f"cannot use the feature store {self.path}: {error}. If it is damaged, remove it with "
+                f"`crwn features --clear {self.path.stem[:8]}`. CRWN_CACHE names another folder."
+            ) from None
+
+
+def feature_stores() -> list[FeatureStore]:
+    return [FeatureStore(path) for path in sorted(_folder().glob("*")) if _NAME.fullmatch(path.name)]
+
+
+def _folder() -> Path:
+    return cache_folder() / f"features-{FORMAT_VERSION}"

@@ -1,0 +1,1 @@
+"""Task-specific changes inside a pretrained network: finding its layers, changing them, and merging."""

@@ -1,0 +1,1 @@
+"""Published methods that are trained by gradients, to compare with."""

@@ -1,0 +1,1 @@
+"""Classifiers whose read-out is solved in closed form."""

@@ -1,0 +1,1 @@
+"""Models that learn one context for each task."""

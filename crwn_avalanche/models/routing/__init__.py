@@ -1,0 +1,1 @@
+"""Task inference for prediction without task labels."""

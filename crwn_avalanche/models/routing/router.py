@@ -1,0 +1,202 @@
+"""Prediction without task labels."""
+
+import math
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from crwn_avalanche._utils.devices import without_autocast
+from crwn_avalanche._utils.errors import CRWNError, check_choice, check_int, check_number
+from crwn_avalanche.features.encoders.base import exporting
+from crwn_avalanche.models.adapters.base import NetworkModel
+from crwn_avalanche.models.base import ContinualModel
+from crwn_avalanche.models.routing.density import DensityFit, fit_density, is_foreign, log_likelihood
+from crwn_avalanche.models.tasks import TaskModule, TaskState, task_key
+
+# A task with less weight than this, next to the best task's, is not asked about an input.
+_NEGLIGIBLE = 0.1
+
+
+class Route(NamedTuple):
+    """A router's verdict, with one entry for each input.
+
+    Attributes:
+        tasks: The label of the likeliest task.
+        confidence: That task's weight among the known tasks, from 0 to 1.
+        unknown: Whether the input fits that task worse than nearly all of its own examples do.
+    """
+
+    tasks: Tensor
+    confidence: Tensor
+    unknown: Tensor
+
+
+class Router(TaskModule):
+    """Weighs the tasks by how likely an input is under each, and mixes their predictions.
+
+    It keeps a few principal axes of each class of each task, and no examples. Tasks share nothing.
+
+    Args:
+        components: Axes kept for each class.
+        size: Inputs are reduced to at most this many numbers: images by averaging neighbours, and anything
+            else by adding up the entries that lie ``size`` apart. A ``ModulatedNet`` gives the means and
+            deviations of its network's early channels instead, which are taken whole.
+        temperature: Divides log-likelihoods before they become weights.
+        rejected: The share of a task's own inputs that may be flagged as unknown.
+    """
+
+    def __init__(
+        self, *, components: int = 16, size: int = 196, temperature: float = 16.0, rejected: float = 0.01
+    ) -> None:
+        super().__init__()
+        check_int("components", components)
+        check_int("size", size, 2)
+        check_number("temperature", temperature)
+        check_number("rejected", rejected, zero=True, below=1)
+        self.components, self.size, self.temperature, self.rejected = components, size, temperature, rejected
+        # The tasks with examples that their density does not reflect yet.
+        self._behind: dict[int, DensityFit] = {}
+        self.arguments = {
+            "components": components,
+            "size": size,
+            "temperature": temperature,
+            "rejected": rejected,
+        }
+
+    @torch.no_grad()
+    def fit_task(self, model: ContinualModel, label: int, batches: Iterable[Sequence[Tensor]]) -> None:
+        """Learn, in one pass over ``[x, y, ...]``, what a task's inputs look like.
+
+        A task that returns is fitted anew: like its context, the router follows its latest data.
+        """
+        key = task_key(label)
+        reduced = ((self._reduce(model, x.to(model.device)), y) for x, y, *_ in batches)
+        self.tasks[key] = fit_density(reduced, self.components, self.rejected).to(model.device)
+        self._behind.pop(label, None)
+
+    @torch.no_grad()
+    def _extend_task(
+        self, model: ContinualModel, label: int, batches: Iterable[Sequence[Tensor]], fit: DensityFit
+    ) -> None:
+        """For online streams. A fit costs more than many steps, so it waits until somebody needs it."""
+        for x, y, *_ in batches:
+            fit.take(self._reduce(model, x.to(model.device)), y)
+        if self.has_task(label):
+            self._behind[label] = fit
+        else:
+            self.tasks[task_key(label)] = fit.density(self.components, self.rejected).to(model.device)
+            self._behind.pop(label, None)
+
+    @torch.inference_mode(False)
+    def _catch_up(self) -> None:
+        while self._behind:
+            label, fit = self._behind.popitem()
+            if self.has_task(label):
+                device = super().task(label).means.device
+                with without_autocast(torch.device("cpu")):
+                    self.tasks[task_key(label)] = fit.density(self.components, self.rejected).to(device)
+
+    def task(self, label: int) -> Any:
+        if self._behind:
+            self._catch_up()
+        return super().task(label)
+
+    def state_dict(self, *args: Any, **kwargs: Any) -> Any:
+        self._catch_up()
+        return super().state_dict(*args, **kwargs)
+
+    def forward(self, model: ContinualModel, x: Tensor) -> Tensor:
+        """Logits ``(batch, classes)``: the log of the tasks' mixed probabilities. Each input stands alone."""
+        features = model.encode(x)
+        mixed = x.new_zeros(x.shape[0], model.num_classes, dtype=model.placeholder.dtype)
+        if not self.tasks:
+            return mixed
+        weights = (self._scores(self._reduce(model, x, features)) / self.temperature).softmax(1)
+        weights = weights.masked_fill(weights < _NEGLIGIBLE * weights.amax(1, keepdim=True), 0)
+        weights = weights / weights.sum(1, keepdim=True)
+        for label, weight in zip(self._labels, weights.to(mixed.dtype).split(1, 1), strict=True):
+            if exporting():
+                mixed = mixed + weight * model.classify(features, label).softmax(1)
+            elif len(rows := weight.nonzero()[:, 0]):
+                logits = model.classify(features[rows], label).to(mixed.dtype)
+                mixed = mixed.index_add(0, rows, weight[rows] * logits.softmax(1))
+        return mixed.clamp_min(1e-30).log()
+
+    @torch.no_grad()
+    def route(self, model: ContinualModel, x: Tensor, *, same_task: bool = False) -> Route:
+        """Name the task of each input of a batch, or of one input given without a batch dimension.
+
+        With ``same_task`` the inputs are known to share a task. Their evidence adds up, all get the same
+        verdict, and it is ``unknown`` if most of them are.
+        """
+        if not self.tasks:
+            raise CRWNError("the router knows no task yet: train with router=True, or call its fit_task")
+        x = x[None] if x.shape == model.input_shape else x
+        reduced = self._reduce(model, x)
+        scores = self._scores(reduced)
+        evidence = scores.sum(0).expand_as(scores) if same_task else scores
+        confidence, best = (evidence / self.temperature).softmax(1).max(1)
+        unknown = torch.empty_like(best, dtype=torch.bool)
+        with without_autocast(x.device):
+            for place in best.unique().tolist():
+                unknown[best == place] = is_foreign(self.task(self._labels[place]), reduced[best == place])
+        if same_task:
+            unknown = (2 * unknown.sum() > len(x)).repeat(len(x))
+        return Route(best.new_tensor(self._labels)[best], confidence, unknown)
+
+    @property
+    def _labels(self) -> list[int]:
+        """Sorted, so that sums over tasks do not depend on the order in which they were learned or loaded."""
+        return sorted(self.task_labels)
+
+    def _scores(self, reduced: Tensor) -> Tensor:
+        """Log-likelihoods ``(batch, tasks)``."""
+        # A likelihood is a small difference of large sums, which 16 bits would lose.
+        with without_autocast(reduced.device):
+            return torch.stack([log_likelihood(self.task(label), reduced) for label in self._labels], 1)
+
+    def _reduce(self, model: ContinualModel, x: Tensor, features: Tensor | None = None) -> Tensor:
+        """What the densities describe: the input itself, or behind a backbone the model's features."""
+        if isinstance(model, NetworkModel):
+            return model.summarise(x)
+        if model.backbone is not None:
+            flat = (model.encode(x) if features is None else features).float()
+        else:
+            flat = ContinualModel.encode(model, x).float()
+            if len(model.input_shape) in (2, 3):
+                flat = _shrink(flat.reshape(-1, *(1, *model.input_shape)[-3:]), self.size).flatten(1)
+        count = flat.shape[1]
+        if count <= self.size:
+            return flat
+        groups = math.ceil(count / self.size)
+        return F.pad(flat, (0, -count % self.size)).reshape(-1, groups, self.size).sum(1)
+
+    def _prepare_task(self, label: int, stored: Mapping[str, Tensor]) -> None:
+        self._behind.pop(label, None)
+        self.tasks[task_key(label)] = TaskState(**{name: tensor.clone() for name, tensor in stored.items()})
+
+
+def as_router(router: object) -> Router:
+    """From True, a dict of arguments, or a router."""
+    if isinstance(router, Router):
+        return router
+    if router is True:
+        return Router()
+    if not isinstance(router, Mapping):
+        raise CRWNError(f"router must be true, false, a Router or a dict of its arguments, not {router!r}")
+    for name in router:
+        check_choice("an argument of the router", name, Router().arguments)
+    return Router(**router)
+
+
+def _shrink(images: Tensor, size: int) -> Tensor:
+    """Average over the smallest square blocks that leave at most ``size`` numbers, or one for each channel."""
+    _, channels, height, width = images.shape
+    block = 1
+    while channels * math.ceil(height / block) * math.ceil(width / block) > max(size, channels):
+        block += 1
+    padded = F.pad(images, (0, -width % block, 0, -height % block), mode="replicate")
+    return F.avg_pool2d(padded, block)

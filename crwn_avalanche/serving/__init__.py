@@ -1,0 +1,1 @@
+"""Using a stored model: prediction, updates and export. Imports neither Avalanche nor Lightning."""

@@ -1,3 +1,0 @@
-"""Avalanche strategies on Lightning Fabric."""
-
-import crwn_avalanche.seam  # noqa: F401  (imports Avalanche quietly)

@@ -1,0 +1,1 @@
+"""Training code that needs neither Avalanche nor Lightning."""

@@ -1,0 +1,95 @@
+"""Keeping the results of a costly encoder, so that an image is encoded once and not once an epoch."""
+
+import math
+import sys
+import tempfile
+import weakref
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from tqdm import tqdm
+
+from crwn_avalanche._utils.devices import moved
+from crwn_avalanche._utils.errors import memory_bytes
+from crwn_avalanche.features.chunks import cores
+from crwn_avalanche.models.base import ContinualModel
+from crwn_avalanche.models.guard import Guard
+
+_CHUNK = 128
+# Test sets come round again after every task, so small features are worth keeping for all of them.
+_KEPT_BYTES = 2**29
+
+
+def cached_origin(model: ContinualModel, batch: Sequence[Tensor]) -> tuple[Any, Tensor] | None:
+    """The batch's data and rows if its features come from the cache, which has checked those inputs."""
+    return getattr(batch, "origin", None) if model.costly_encoding and not model.awaits_filters else None
+
+
+class FeatureCache:
+    """Features of the data in use, and of earlier data up to 512 MiB. Too large for memory, they go to disk."""
+
+    def __init__(self) -> None:
+        self._features: weakref.WeakKeyDictionary[Any, Tensor] = weakref.WeakKeyDictionary()
+
+    def __reduce__(self) -> tuple:
+        return FeatureCache, ()
+
+    def encode(self, model: ContinualModel, batch: Sequence[Tensor]) -> Tensor:
+        """``model.encode(batch[0])``, looked up if the batch says where it came from."""
+        origin = cached_origin(model, batch)
+        if origin is None:
+            return model.encode(batch[0])
+        data, rows = origin
+        if data not in self._features:
+            self._evict()
+            self._features[data] = encode_all(model, data)
+        features = self._features[data]
+        return moved(features.index_select(0, rows.to(features.device)), model.device)
+
+    def logits(self, model: ContinualModel, batch: Sequence[Tensor], task_labels: Any) -> Tensor:
+        if model.costly_encoding and (task_labels is not None or model.router is None):
+            return model.classify(self.encode(model, batch), task_labels)
+        return model(batch[0], task_labels)
+
+    def _evict(self) -> None:
+        """Drop the largest first: those are training sets, which do not come round again."""
+        while sum(features.nbytes for features in self._features.values()) > _KEPT_BYTES:
+            del self._features[max(self._features, key=lambda data: self._features[data].nbytes)]
+
+
+@torch.inference_mode(False)
+@torch.no_grad()
+def encode_all(model: ContinualModel, data: Any) -> Tensor:
+    """In chunks that never vary, so that an image's features do not depend on the batch it is wanted in."""
+    features, guard = torch.empty(0), Guard()
+    step = _CHUNK if model.backbone is None else _CHUNK * math.ceil(cores() / 8)
+    pause = 0.5 if sys.stderr.isatty() else 60  # a log gets a line a minute
+    bar = tqdm(
+        desc="encoding", total=len(data), unit=" images", delay=4 * pause, mininterval=pause, leave=False
+    )
+    with bar, model.storing():
+        for start in range(0, len(data), step):
+            x = data.inputs(torch.arange(start, min(start + step, len(data)), device=model.device)).to(
+                model.device
+            )
+            guard.inputs(x)
+            chunk = model.encode(x)
+            if not start:
+                features = _allocate(len(data), chunk)
+            features[start : start + step] = chunk
+            bar.update(len(x))
+    guard.settle()
+    return features
+
+
+def _allocate(count: int, like: Tensor) -> Tensor:
+    shape, size = (count, *like.shape[1:]), count * like[0].nbytes
+    if like.is_cuda and size <= torch.cuda.mem_get_info(like.device)[0] / 4:
+        return like.new_empty(shape)
+    if size <= memory_bytes() / 4:
+        return torch.empty(shape, dtype=like.dtype)
+    with tempfile.TemporaryFile() as file:
+        return torch.from_numpy(np.memmap(file, np.uint8, "w+", shape=size)).view(like.dtype).view(shape)
