@@ -10,10 +10,10 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 import torch
 
-from crwn_avalanche._utils.errors import CRWNError, warn
+from crwn_avalanche._utils.errors import CRWNError
 from crwn_avalanche._utils.seeding import generator
 from crwn_avalanche.data.classes import apply_scenario, class_names_of, match_by_name, numbered
-from crwn_avalanche.data.options import BACKBONE_SIDE, Options, several
+from crwn_avalanche.data.options import Options, several
 from crwn_avalanche.data.preprocessing import DEVIATION, MEAN, Preprocessing
 from crwn_avalanche.data.serving import KeptTask, StreamedTask
 from crwn_avalanche.data.sources import Parts, Tasks, typical_shape
@@ -80,6 +80,7 @@ def assemble(
     settings = [labels if class_names == base.class_names else class_names, preprocessing.to_json(), labelled]
     contents = [] if fingerprint else [_contents(parts, preprocessing.shape) for _, parts in named]
     fingerprints = functools.partial(_fingerprints, settings, contents)
+    found = _typical_shape(tasks)[1:]
     return TaskStream(
         name=name,
         train=splits["train"],
@@ -94,6 +95,7 @@ def assemble(
         scenario=options.scenario,
         class_order=base.class_order,
         augmentation=Augmentation(steps, preprocessing) if steps else None,
+        shrunk_from=found if options.size is None and found != preprocessing.shape[1:] else None,
         renamed=None if cut or len(names) > 1 else fingerprints,
     )
 
@@ -184,7 +186,7 @@ def _preprocessing(tasks: Tasks, options: Options) -> Preprocessing:
                 f"{plain.where} holds pixels, but {signed.where} has negative values, as if normalised. "
                 "Bring both to one scale, and set max_value."
             )
-    shape = typical_shape([parts["train"].source.shape for parts in tasks.values()])
+    shape = _typical_shape(tasks)
     if len(shape) == 3:
         shape = (options.channels or shape[0], *_image_size(shape[1], shape[2], options))
     elif options.size is not None or options.channels is not None:
@@ -202,11 +204,9 @@ def _image_size(height: int, width: int, options: Options) -> tuple[int, int]:
     if options.size is not None:
         sides = several(options.size)
         return sides[0], sides[-1]
-    scale = min(1.0, options.max_size / max(height, width))
-    size = max(1, round(height * scale)), max(1, round(width * scale))
-    if scale < 1 and options.max_size < BACKBONE_SIDE:
-        warn(
-            f"images of about {height} x {width} pixels are shrunk to {size[0]} x {size[1]}. "
-            f"Set size to choose for yourself; a pretrained backbone wants about {BACKBONE_SIDE}."
-        )
-    return size
+    scale = min(1.0, max(options.max_size / max(height, width), (options.min_size or 0) / min(height, width)))
+    return max(1, round(height * scale)), max(1, round(width * scale))
+
+
+def _typical_shape(tasks: Tasks) -> tuple[int, ...]:
+    return typical_shape([parts["train"].source.shape for parts in tasks.values()])

@@ -47,7 +47,10 @@ def class_names_of(tasks: Tasks, options: Options) -> list[str]:
         if isinstance(options.class_names, str) or len(set(names)) < len(names):
             raise CRWNError(f"class_names must be a list of different names, not {options.class_names!r}")
     if len(names) < 2:
-        raise CRWNError(f"the data needs at least two classes, but has only {names}")
+        raise CRWNError(
+            f"the data needs at least two classes, but has only {names}. "
+            "Give each class a folder, or the images a table of labels."
+        )
     return names
 
 

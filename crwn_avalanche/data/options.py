@@ -30,6 +30,7 @@ class Options:
         task_order: The tasks to use, by name. By default all, in natural order.
         size: The side, or the height and width, that images are stretched to. By default the typical size.
         max_size: The longest side that the default size may have.
+        min_size: The default size is not shrunk below this shorter side, whatever ``max_size`` says.
         channels: 1 or 3. By default 3 if any image is in colour.
         mean: Subtracted from values in [0, 1]; one number or one a channel. By default as for MNIST.
         std: What the result is divided by.
@@ -55,6 +56,7 @@ class Options:
     max_value: float | None = None
     size: int | Sequence[int] | None = None
     max_size: int = 64
+    min_size: int | None = None
     channels: int | None = None
     mean: float | Sequence[float] | None = None
     std: float | Sequence[float] | None = None
@@ -84,6 +86,8 @@ class Options:
             if len(sides) not in (1, 2) or sides[0] * sides[-1] > MAX_PIXELS:
                 raise CRWNError(f"size must be a side or [height, width], of at most {MAX_PIXELS:,} pixels")
         check_int("max_size", self.max_size)
+        if self.min_size is not None:
+            check_int("min_size", self.min_size)
         if self.channels not in (None, 1, 3):
             raise CRWNError(f"channels must be 1 or 3, not {self.channels!r}")
         check_number("test_size", self.test_size, below=1)

@@ -65,6 +65,8 @@ class TaskStream:
         scenario: ``task``, ``domain`` or ``class``, if the user chose one.
         class_order: For a split by class: the source's class numbers, in the order in which they arrive.
         augmentation: What turns a training example into a random variant of it, each time that it is read.
+        shrunk_from: The images' typical height and width, if the default size is smaller than that. None if
+            they keep their size, or if the user chose one.
         renamed: For a single task, which is named after its folder: the fingerprints under other task names.
     """
 
@@ -81,6 +83,7 @@ class TaskStream:
     scenario: str | None = None
     class_order: list[int] | None = None
     augmentation: Callable[[Tensor], Tensor] | None = None
+    shrunk_from: tuple[int, ...] | None = None
     renamed: Callable[[Sequence[str]], Sequence[str]] | None = None
 
     @property

@@ -90,15 +90,22 @@ def test_mixed_sizes_and_modes_take_the_typical_shape(root):
     colours = torch.cat([everything(data.train[0]), everything(data.test[0])]).mean((2, 3))
     assert ((colours - torch.tensor([1.0, 0, 0])).abs().amax(1) < 0.02).sum() == 1
     assert FolderTasks(root, size=[4, 5], channels=1).data.train[0][0][0].shape == (1, 4, 5)
-    with pytest.warns(UserWarning, match="shrunk to 3 x 4"):
-        assert FolderTasks(root, max_size=4).input_shape == (3, 3, 4)
 
 
-@pytest.mark.filterwarnings("error")
-def test_shrinking_to_the_size_of_a_backbone_gives_no_warning(root):
-    for file in root.rglob("*.png"):
-        Image.open(file).resize((300, 300)).save(file)
-    assert FolderTasks(root, max_size=224).input_shape[1:] == (224, 224)
+@pytest.mark.parametrize(
+    ("options", "size", "shrunk_from"),
+    [
+        ({}, (6, 8), None),
+        ({"max_size": 4}, (3, 4), (6, 8)),
+        ({"max_size": 2, "min_size": 3}, (3, 4), (6, 8)),
+        ({"max_size": 2, "min_size": 224}, (6, 8), None),
+        ({"size": 2, "min_size": 3}, (2, 2), None),
+    ],
+    ids=str,
+)
+def test_the_default_size_lies_within_its_limits_and_says_if_it_shrinks(root, options, size, shrunk_from):
+    data = FolderTasks(root, **options).data
+    assert (data.input_shape[1:], data.shrunk_from) == (size, shrunk_from)
 
 
 def test_the_fingerprint_follows_the_data_and_not_its_place(root, tmp_path):

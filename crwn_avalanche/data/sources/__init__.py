@@ -30,6 +30,7 @@ class Source:
         digest: Changes whenever an example does.
         names: The name of each class number, if the source knows them.
         byte_shape: A shape in which ``read`` is sure to give bytes, if there is one.
+        paths: The file of each example, if each has one.
     """
 
     where: str
@@ -39,6 +40,7 @@ class Source:
     digest: str
     names: dict[int, str] | None = None
     byte_shape: tuple[int, ...] | None = None
+    paths: Sequence[str] | None = None
 
     def example(self, row: int) -> Tensor:
         """One example as float32, not yet normalised. Examples may differ in size."""

@@ -23,6 +23,7 @@ class ImageFiles(Source):
     """Checks every file's header at once, so that most faults show before training starts."""
 
     pixels = True
+    paths: Sequence[str]
 
     def __init__(self, examples: Sequence[tuple[str, Any]], where: str) -> None:
         self.paths, labels = zip(*examples, strict=True)  # as text: a fraction of the cost of Path objects

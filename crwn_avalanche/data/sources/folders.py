@@ -10,6 +10,7 @@ from crwn_avalanche.data.images import list_folders, natural_key, plain_name, wa
 from crwn_avalanche.data.options import Options
 from crwn_avalanche.data.sources import Tasks, manifest, reads
 from crwn_avalanche.data.sources.files import tasks_of
+from crwn_avalanche.data.sources.npz import read_npz
 from crwn_avalanche.data.splits import splits_among
 
 _LAYOUTS = (
@@ -23,6 +24,8 @@ _Place = tuple[str | None, str | None, str]  # a task, a split and a class
 def read_folder(root: Path, options: Options) -> Tasks:
     """The tasks under ``root``. Without a level for tasks there is one."""
     files, left_out = list_folders(root)
+    if not files and any(path.suffix.lower() == ".npz" for path in left_out):
+        return read_npz(root, options)
     if not files:
         raise CRWNError(f"there are no images in {root}. {_LAYOUTS}")
     if options.class_names is None or len(files) == 1:
@@ -37,6 +40,8 @@ def read_folder(root: Path, options: Options) -> Tasks:
     warn_of_left_out(root, left_out)
     examples = {folder: folder / min(names) for folder, names in files.items()}
     levels = {folder: [plain_name(name) for name in folder.relative_to(root).parts] for folder in files}
+    if list(files) == [root]:  # the images of one class
+        levels[root] = [plain_name(root.resolve().name)]
     splits = splits_among({name for names in levels.values() for name in names[:-1]})
     places = {folder: _place(levels[folder], splits, examples[folder]) for folder in files}
     _check_layout(root, places, examples)
@@ -80,7 +85,7 @@ def _place(levels: Sequence[str], known: Mapping[str, tuple[str, str]], image: P
 
 def _check_layout(root: Path, places: Mapping[Path, _Place], examples: Mapping[Path, Path]) -> None:
     labels = {label for _, _, label in places.values()}
-    if labels == splits_among(labels).keys():
+    if labels == splits_among(labels).keys() and {label.lower() for label in labels} != {"train"}:
         raise CRWNError(f"{root} has train and test folders where the classes should be. {_LAYOUTS}")
     first = next(iter(places))
     first_of_task: dict[str | None, Path] = {}
