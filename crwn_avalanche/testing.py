@@ -76,7 +76,7 @@ def check_model(
             all(torch.equal(one(x, label), logits[label]) for label in _LABELS),
             f"{what} all that was learned",
         )
-    model.remove_task(-2)
+    model._drop_task(-2)
     whole = sum(tensor.nbytes for tensor in model.state_dict().values())
     _expect(whole == sum(map(model.stored_bytes, (None, 7, 3))), "a removed task leaves no tensor behind")
 

@@ -226,7 +226,7 @@ class CRWNModule(LightningModule):
             self._fit.undo()
             self.task_labels = data.task_labels if data else labels
         for label in set(model.task_labels) - set(stored["tasks"]):
-            model.remove_task(label)
+            model._drop_task(label)
         model.metadata = stored["metadata"]
         order_tasks(model, stored["tasks"])
         self._steps = stored.get("steps", checkpoint.get("global_step", 0))

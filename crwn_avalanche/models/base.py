@@ -145,6 +145,10 @@ class ContinualModel(TaskModule):
         """The tensors that only further learning needs, and that an exported model leaves out."""
         return []
 
+    def can_forget(self, label: int) -> bool:
+        """Return whether nothing outside the task's own state has learned from it."""
+        return self.independent_tasks
+
     def finish_task(self, label: int) -> None:
         """Drop what the task needed only for training. ``add_task`` brings it back."""
 
@@ -225,8 +229,17 @@ class ContinualModel(TaskModule):
             self.tasks[key] = task.to(self.device, self.placeholder.dtype).train(self.training)
 
     def remove_task(self, label: int) -> None:
-        """Forget a task, along with all that the router knows of it."""
+        """Forget a task, along with all that the router knows of it. A model that cannot do so refuses."""
         self.task(label)
+        if not self.can_forget(label):
+            raise NotApplicable(
+                f"{type(self).__name__} cannot forget task {label}, which has shaped the weights that all "
+                "its tasks share. Train a new model without that task's data."
+            )
+        self._drop_task(label)
+
+    def _drop_task(self, label: int) -> None:
+        """Delete what the task owns, and leave the shared weights to the caller."""
         key = task_key(label)
         del self.tasks[key]
         if self.router is not None and self.router.has_task(label):

@@ -54,7 +54,7 @@ class _Graph(nn.Module):
         # The first task stays, as the place into which the chosen one is put.
         self.place = labels[0]
         for label in labels[1:]:
-            self.model.remove_task(label)
+            self.model._drop_task(label)
 
     def forward(self, inputs: Tensor, task: Tensor | None = None) -> tuple[Tensor, Tensor]:
         if self.preprocessing.takes_images:

@@ -136,7 +136,7 @@ def restore_model(model: ContinualModel, stored: dict[str, Any], checkpoint: Che
 
 def _fill(model: ContinualModel, stored: dict[str, Any], state: dict[str, Tensor], source: Path) -> None:
     for label in model.task_labels:
-        model.remove_task(label)
+        model._drop_task(label)
     model.metadata = stored["metadata"]
     if model.backbone is not None:
         model.backbone.restore(stored.get("network"))

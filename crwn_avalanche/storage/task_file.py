@@ -97,7 +97,7 @@ def load_task(
         _insert(model, label, tensors, about, path)
     except BaseException:
         if model.has_task(label):
-            model.remove_task(label)
+            model._drop_task(label)
         model.metadata, model.router = metadata, router
         if model.backbone is not None:
             model.backbone.restore(network)

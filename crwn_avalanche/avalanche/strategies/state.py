@@ -146,7 +146,7 @@ def codec_for(strategy: "ContinualStrategy", checkpoint: Any) -> Codec:
     def model_copy(state: dict[str, Any]) -> ContinualModel:
         model = copy.deepcopy(strategy.model)
         for label in set(model.task_labels) - set(state["tasks"]):
-            model.remove_task(label)
+            model._drop_task(label)
         model.metadata = copy.deepcopy(strategy.model.metadata)
         model.load_state_dict(state["weights"])
         return model

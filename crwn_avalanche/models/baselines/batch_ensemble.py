@@ -52,6 +52,9 @@ class BatchEnsembleNet(EncodedModel):
     def shared_parameters(self) -> list[nn.Parameter]:
         return super().shared_parameters() if len(self.tasks) <= 1 else []
 
+    def can_forget(self, label: int) -> bool:
+        return label != self.task_labels[0]
+
     def forward_task(self, features: Tensor, task: TaskState) -> Tensor:
         def layer(i: int, x: Tensor) -> Tensor:
             return task[f"s{i}"] * F.linear(task[f"r{i}"] * x, self.weights[f"layer{i}"])

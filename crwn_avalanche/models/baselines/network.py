@@ -118,6 +118,9 @@ class NetworkBaseline(NetworkModel):
     def shared_parameters(self) -> list[nn.Parameter]:
         return [] if self.method == "batch-ensemble" and len(self.tasks) > 1 else super().shared_parameters()
 
+    def can_forget(self, label: int) -> bool:
+        return label != self.task_labels[0] if self.method == "batch-ensemble" else self.independent_tasks
+
     def vector_of(self, task: TaskState) -> Tensor:
         """What the task has changed, where that is its own: which weights are off, or how far factors are from 1."""
         if self.method == "supsup":

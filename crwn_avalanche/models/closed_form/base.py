@@ -99,6 +99,17 @@ class SolvedModel(EncodedModel):
         self.remember(image_numbers(x))
         self.catalog.add_classes(y.unique().tolist())
 
+    @torch.no_grad()
+    def learn_features(self, features: Tensor, labels: Tensor) -> float | None:
+        """Learn examples that are given as the result of ``encode``, and return the held-out accuracy."""
+        portion = Portion(lambda rows: features[rows].to(self.device), labels)
+        return self.solve(self.sums_of(portion, torch.arange(len(labels))), portion)
+
+    @property
+    def counts(self) -> Tensor:
+        """The number of examples that each class has had."""
+        return self.sums.counts
+
     def new_sums(self) -> Sums:
         return Sums(self.size, self.num_classes, self.device, self.products)
 
