@@ -1,4 +1,4 @@
-"""What frozen encoders made of images, kept on disk so that no image is encoded twice.
+"""An on-disk cache of frozen encoders' features, so that no image is encoded twice.
 
 Each encoder has one SQLite file, named by the encoder's digest, with a row under the digest of each image.
 SQLite's transactions are what makes a killed run lose only its last few images, and two runs safe at once.
@@ -10,6 +10,7 @@ import hashlib
 import json
 import re
 import sqlite3
+import zlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -20,7 +21,7 @@ from torch import Tensor
 from crwn_avalanche._utils.errors import CRWNError
 from crwn_avalanche.data.download import cache_folder
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 _NAME = re.compile(r"[0-9a-f]{32}\.sqlite")
 _WAIT_SECONDS = 600
 
@@ -30,6 +31,11 @@ def image_keys(images: Tensor) -> list[bytes]:
     return [
         hashlib.sha256(image.data).digest()[:16] for image in images.float().contiguous().numpy(force=True)
     ]
+
+
+def pixel_keys(pixels: Tensor) -> list[bytes]:
+    """Return ``image_keys`` for values from 0 to 1, rounded to 16 bits so that no device's arithmetic shows."""
+    return image_keys((pixels.float() * 65535).round_().add_(0.0))  # adding turns -0 into 0
 
 
 def image_numbers(images: Tensor) -> Tensor:
@@ -46,13 +52,17 @@ class FeatureStore:
     @classmethod
     def of(cls, digest: str) -> "FeatureStore":
         # Another format gets other files, so that two releases can share one cache folder.
-        return cls(_folder() / f"{digest[:32]}.sqlite")
+        return cls(cache_folder() / f"features-{FORMAT_VERSION}" / f"{digest[:32]}.sqlite")
 
     def through(
-        self, x: Tensor, encode: Callable[[Tensor], Tensor], about: Mapping[str, Any] | None
+        self,
+        x: Tensor,
+        encode: Callable[[Tensor], Tensor],
+        about: Mapping[str, Any] | None,
+        keys: Sequence[bytes] | None = None,
     ) -> Tensor:
-        """``encode(x)``, which is called only for images that are not stored. With ``about`` they are added."""
-        keys = image_keys(x)
+        """Return ``encode(x)``, computed only for images that are not stored. With ``about`` those are added."""
+        keys = image_keys(x) if keys is None else keys
         known = self.get(keys)
         missing = {key: row for row, key in enumerate(keys) if key not in known}
         if missing:
@@ -65,20 +75,26 @@ class FeatureStore:
         return torch.stack([known[key] for key in keys]).to(x.device, x.dtype)
 
     def get(self, keys: Sequence[bytes]) -> dict[bytes, Tensor]:
-        """The features of those images that are stored."""
+        """Return the features of those images that are stored. A damaged entry is dropped, to be computed again."""
         if not self.path.exists():
             return {}
         with self._opened() as database:
             rows = (database.execute("SELECT * FROM features WHERE image = ?", [key]) for key in keys)
-            found = [row for cursor in rows for row in cursor]
-        return {key: torch.frombuffer(bytearray(values), dtype=torch.float32) for key, values in found}
+            found = {}
+            for key, values, checksum in [row for cursor in rows for row in cursor]:
+                if isinstance(values, bytes) and zlib.crc32(key + values) == checksum:
+                    found[key] = torch.frombuffer(bytearray(values), dtype=torch.float32)
+                else:
+                    database.execute("DELETE FROM features WHERE image = ?", [key])
+        return found
 
     def put(self, features: Mapping[bytes, Tensor], about: Mapping[str, Any]) -> None:
         """``about`` describes the encoder to whoever lists the store."""
-        rows = [(key, values.float().numpy(force=True).tobytes()) for key, values in features.items()]
+        blobs = {key: values.float().numpy(force=True).tobytes() for key, values in features.items()}
+        rows = [(key, values, zlib.crc32(key + values)) for key, values in blobs.items()]
         with self._opened() as database:
             database.execute("INSERT OR IGNORE INTO about VALUES (?, ?)", [FORMAT_VERSION, json.dumps(about)])
-            database.executemany("INSERT OR IGNORE INTO features VALUES (?, ?)", rows)
+            database.executemany("INSERT OR IGNORE INTO features VALUES (?, ?, ?)", rows)
 
     def summary(self) -> dict[str, Any]:
         with self._opened() as database:
@@ -101,7 +117,9 @@ class FeatureStore:
             self.path.parent.mkdir(parents=True, exist_ok=True)
             with contextlib.closing(sqlite3.connect(self.path, timeout=_WAIT_SECONDS)) as database, database:
                 database.execute("CREATE TABLE IF NOT EXISTS about (format_version PRIMARY KEY, encoder)")
-                database.execute("CREATE TABLE IF NOT EXISTS features (image BLOB PRIMARY KEY, value BLOB)")
+                database.execute(
+                    "CREATE TABLE IF NOT EXISTS features (image BLOB PRIMARY KEY, value BLOB, checksum)"
+                )
                 yield database
         except (sqlite3.Error, OSError) as error:
             raise CRWNError(
@@ -111,8 +129,6 @@ class FeatureStore:
 
 
 def feature_stores() -> list[FeatureStore]:
-    return [FeatureStore(path) for path in sorted(_folder().glob("*")) if _NAME.fullmatch(path.name)]
-
-
-def _folder() -> Path:
-    return cache_folder() / f"features-{FORMAT_VERSION}"
+    """Return all files of the store, those of other formats too, so that they can be listed and cleared."""
+    paths = sorted(cache_folder().glob("features-*/*"))
+    return [FeatureStore(path) for path in paths if _NAME.fullmatch(path.name)]

@@ -223,6 +223,8 @@ class ContinualModel(TaskModule):
 
     def add_task(self, label: int) -> None:
         """Make a task ready to train. A known task keeps what it has learned."""
+        if self.backbone is not None:
+            self.backbone.check_frozen()
         if not self.has_task(label):
             key = task_key(label)
             task = self.make_task(self.generator("task", key))

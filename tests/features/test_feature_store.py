@@ -1,6 +1,7 @@
 """An image is encoded once, whoever asks for it and whenever."""
 
 import copy
+import sqlite3
 import threading
 
 import pytest
@@ -47,7 +48,9 @@ def test_other_methods_and_orders_encode_nothing_and_get_the_same_features(netwo
     assert Counting.images == 400
     learn(adopted("EWC", model=behind(network), ewc_lambda=1.0), tasks(1, 0))
     x = tasks(0, 1).data.train[0].inputs(torch.arange(9))
-    features = behind(network).encode(x)
+    model = behind(network)
+    model.metadata["preprocessing"] = tasks(0, 1).data.preprocessing
+    features = model.encode(x)
     assert Counting.images == 400
     torch.testing.assert_close(features, network(x).flatten(1))
     assert [store.summary()["images"] for store in feature_stores()] == [400]
@@ -118,3 +121,44 @@ def test_weights_that_are_loaded_into_the_users_own_module_count(network):
         model.encode(X[:4])
         model.backbone.network.load_state_dict(Counting(1, 2, 3).state_dict())
         torch.testing.assert_close(model.encode(X[:4]), model.backbone.network(X[:4]).flatten(1))
+
+
+@pytest.mark.parametrize("damage", ["zeroblob(length(value))", "substr(value, 5)", "NULL"])
+def test_a_damaged_entry_is_computed_again(network, damage):
+    model = behind(network)
+    with model.storing():
+        expected = model.encode(X[:4])
+        with sqlite3.connect(feature_stores()[0].path) as database:
+            database.execute(f"UPDATE features SET value = {damage} WHERE rowid = 2")
+        database.close()
+        for _ in range(2):
+            torch.testing.assert_close(model.encode(X[:4]), expected)
+    assert Counting.images == 5
+
+
+@pytest.mark.parametrize(
+    "edit",
+    [
+        lambda network: network[0].weight.data.mul_(2),
+        lambda network: network.__setitem__(1, nn.Tanh()),
+        lambda network: network.register_forward_hook(lambda module, inputs, output: -output),
+    ],
+)
+def test_an_edited_module_neither_reads_nor_fills_the_store_of_the_original(network, edit):
+    original = nn.Sequential(network, nn.ReLU())
+    model = behind(original)
+    with model.storing():
+        model.encode(X[:4])
+        edit(model.backbone.network)
+        torch.testing.assert_close(model.encode(X[:8]), model.backbone.network(X[:8]).flatten(1))
+    torch.testing.assert_close(behind(original).encode(X[:8]), original(X[:8]).flatten(1))
+
+
+def test_an_image_is_found_whatever_the_rounding_of_its_normalisation(network):
+    model, values = behind(network), (X[:10] * 255).round()
+    model.metadata["preprocessing"] = {"shape": [1, 6, 6], "mean": [0.1307], "std": [0.3081]}
+    divided = (values / 255 - 0.1307) / 0.3081
+    multiplied = (values * (1 / torch.tensor(255.0)) - 0.1307) * (1 / torch.tensor(0.3081))  # as on CUDA
+    with model.storing():
+        assert not torch.equal(divided, multiplied)
+        assert torch.equal(model.encode(divided), model.encode(multiplied)) and Counting.images == 10

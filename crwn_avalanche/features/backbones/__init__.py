@@ -1,4 +1,4 @@
-"""Pretrained networks: by a name of timm's or Hugging Face's, from a folder, or as a module."""
+"""Open pretrained networks: by a name of timm's or Hugging Face's, from a folder, or as a module."""
 
 import dataclasses
 import json
@@ -8,18 +8,17 @@ from contextvars import ContextVar
 from pathlib import Path
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
-from crwn_avalanche._utils.errors import CRWNError
-from crwn_avalanche._utils.paths import user_path
+from crwn_avalanche._utils.errors import CRWNError, check_int, check_memory
 from crwn_avalanche._utils.seeding import seeded
 from crwn_avalanche.features.backbones import from_timm, from_transformers
-from crwn_avalanche.features.backbones.base import Network, library
+from crwn_avalanche.features.backbones.base import Network, Pooling
+from crwn_avalanche.features.backbones.hub import cause_of, locate, timm_name
 from crwn_avalanche.features.backbones.view import View
 
 _LIBRARIES = {"timm": from_timm, "transformers": from_transformers}
-
-
 _stored: ContextVar[Mapping[str, Any] | None] = ContextVar("stored", default=None)
 
 
@@ -33,67 +32,96 @@ def rebuilding(description: Mapping[str, Any] | None) -> Iterator[None]:
         _stored.reset(token)
 
 
-def open_network(network: nn.Module | str | Path, size: int | None = None) -> Network:
-    """With its weights, which are downloaded on first use. ``size`` is the side of the images it will get."""
+def open_network(
+    network: nn.Module | str | Path, size: int | None = None, crop: bool | float | None = None
+) -> Network:
+    """Return a network with its weights, which are downloaded on first use.
+
+    ``size`` and ``crop`` are a model's ``backbone_size`` and ``backbone_crop``.
+    """
     if isinstance(network, nn.Module):
+        if (size, crop) != (None, None):
+            raise CRWNError(
+                "backbone_size and backbone_crop need a named network: a module gets inputs as they are"
+            )
         return Network(network, _read_own)
+    with _opening(network, size, crop):
+        if (description := _stored.get()) is not None:
+            return rebuild_network(upgraded(str(network), description))
+        origin = locate(str(network))
+        view = _LIBRARIES[origin.library].view_of(origin, own_crop=crop is None or crop is True)
+        opened = _LIBRARIES[origin.library].fetch(origin, view.overridden(None, crop), size)
+        return dataclasses.replace(opened, revision=origin.revision)
+
+
+def input_side(network: str | Path, size: int | None = None, crop: bool | float | None = None) -> int:
+    """Return the shorter side below which a named network would enlarge an image. No weights are read."""
+    with _opening(network, size, crop):
+        if (description := _stored.get()) is not None:
+            return max(View.from_json(upgraded(str(network), description)["view"]).resized)
+        origin = locate(str(network))
+        view = _LIBRARIES[origin.library].view_of(origin, own_crop=False)
+        return max(view.overridden(size, crop).resized)
+
+
+@contextmanager
+def _opening(network: object, size: int | None, crop: bool | float | None) -> Iterator[None]:
     if not isinstance(network, str | Path):
         raise CRWNError(f"a network must be an nn.Module, a name or a folder, not {network!r}")
+    if size is not None:
+        check_int("backbone_size", size)
+        check_memory(f"a backbone_size of {size:,}", 2**13 * size**2)
+    if not (isinstance(crop, bool | None) or (isinstance(crop, int | float) and 0.1 <= crop <= 1)):
+        raise CRWNError(f"backbone_crop must be true, false or a share from 0.1 to 1, not {crop!r}")
     try:
-        if (description := _stored.get()) is not None:
-            return _rebuilt(str(network), description)
-        which, name = _library_of(str(network))
-        with seeded(0):  # its first weights are drawn from the global generator
-            return _LIBRARIES[which].fetch(name, size)
+        with seeded(0), torch.no_grad():  # a network's first weights are drawn from the global generator
+            yield
     except CRWNError:
         raise
     except Exception as error:  # the libraries and the hub's client have many errors of their own
-        cause = str(error).strip().partition("\n")[0]
-        raise CRWNError(f"cannot get the weights of the network {str(network)!r}: {cause}") from error
+        raise CRWNError(f"cannot use the network {str(network)!r}: {cause_of(error)}") from error
 
 
 def describe_network(network: Network) -> dict[str, Any] | None:
-    """What ``rebuilding`` needs, as JSON values. None for a module of the user's."""
+    """Return what ``rebuild_network`` needs, as JSON values. None for a module of the user's."""
     if network.view is None:
         return None
-    view = json.loads(json.dumps(dataclasses.asdict(network.view)))
-    return {"library": network.library, "architecture": network.architecture, "view": view}
+    description = {
+        "library": network.library,
+        "architecture": network.architecture,
+        "view": dataclasses.asdict(network.view),
+        "pooling": dataclasses.asdict(network.pooling),
+        "revision": network.revision,
+    }
+    return json.loads(json.dumps(description))
 
 
-def stored_view(network: Network, description: Mapping[str, Any] | None) -> View | None:
-    """How a stored model showed images to this network. Format 1 has no description, and knew one way."""
-    return View.from_json(description["view"]) if description else network.view and network.view.plain()
-
-
-def _rebuilt(name: str, description: Mapping[str, Any]) -> Network:
-    architecture = description.get("architecture") or {"name": _in_timm(name), "arguments": {}}
+def rebuild_network(description: Mapping[str, Any]) -> Network:
+    """Return the described network, with random weights."""
     with seeded(0):
-        network = _LIBRARIES[description.get("library", "timm")].rebuild(architecture)
-    return dataclasses.replace(network, view=stored_view(network, description))
-
-
-def _in_timm(name: str) -> str:
-    return name.removeprefix("hf-hub:").removeprefix("hf_hub:").removeprefix("timm/")
-
-
-def _library_of(name: str) -> tuple[str, str]:
-    if (config := user_path(name) / "config.json").is_file():
-        return "transformers" if "model_type" in json.loads(config.read_bytes()) else "timm", str(
-            config.parent
+        network = _LIBRARIES[description["library"]].rebuild(
+            description["architecture"], Pooling(**description["pooling"])
         )
-    if Path(name).is_absolute() or name.startswith((".", "~")):
-        raise CRWNError(f"{name} is not a folder with a network's config.json and weights")
-    if "/" in _in_timm(name):
-        return "timm" if name.startswith(("hf-hub:", "hf_hub:")) else "transformers", name
-    if not library("timm").is_model(_in_timm(name)):
-        raise CRWNError(
-            f"timm has no model called {name!r}. Use a name such as 'timm/resnet18.a1_in1k' or "
-            "'facebook/dinov2-small', a folder, or an nn.Module."
-        )
-    return "timm", _in_timm(name)
+    view = View.from_json(description["view"])
+    return dataclasses.replace(network, view=view, revision=description["revision"])
 
 
-def _read_own(module: nn.Module, x: Tensor) -> list[Tensor]:
+def upgraded(name: str, description: Mapping[str, Any] | None) -> dict[str, Any]:
+    """Return a description that an earlier release stored, or left out, in today's form."""
+    if not description:  # the first release took timm's names alone, and stretched images bilinearly
+        config = from_timm.data_config(timm_name(name).partition("@")[0])
+        view = View(config["input_size"], config["mean"], config["std"], antialias=False)
+        description = {
+            "library": "timm",
+            "architecture": {"name": timm_name(name), "arguments": {}},
+            "view": dataclasses.asdict(view),
+            "precision": "float32",
+        }
+    first = "token" if description["library"] == "transformers" else "pooler"
+    return {"pooling": {"first": first, "second": "mean"}, "revision": None, **description}
+
+
+def _read_own(module: nn.Module, x: Tensor, pooling: Pooling) -> list[Tensor]:
     features = module(x)
     if hasattr(features, "last_hidden_state"):  # what a model of transformers returns
         pooled, last = getattr(features, "pooler_output", None), features.last_hidden_state

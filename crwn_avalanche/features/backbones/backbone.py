@@ -14,11 +14,13 @@ from crwn_avalanche._utils.devices import without_autocast
 from crwn_avalanche._utils.digests import tensors_digest
 from crwn_avalanche._utils.errors import CRWNError, check_choice
 from crwn_avalanche.data.preprocessing import Preprocessing
-from crwn_avalanche.features.backbones import describe_network, open_network, stored_view
+from crwn_avalanche.features.backbones import describe_network, open_network, rebuild_network, upgraded
+from crwn_avalanche.features.backbones.base import Network, agree, library
 from crwn_avalanche.features.backbones.from_transformers import renamed
+from crwn_avalanche.features.backbones.view import View
 from crwn_avalanche.features.chunks import in_chunks
 from crwn_avalanche.features.encoders.base import exporting
-from crwn_avalanche.features.store import FeatureStore
+from crwn_avalanche.features.store import FeatureStore, pixel_keys
 
 # On a CPU, eight images of 224 px at a time are the fastest: their activations stay in the cache.
 _CPU_PIXELS, _GPU_PIXELS = 8 * 224 * 224, 128 * 224 * 224
@@ -58,29 +60,32 @@ class Backbone(nn.Module):
         check_choice("backbone_precision", precision, ("auto", "float32", "bfloat16"))
         self.name = type(network).__name__ if isinstance(network, nn.Module) else str(network)
         self.name = Path(self.name).name if Path(self.name).is_absolute() else self.name
-        self.source = open_network(network, size)
-        if self.source.view is None and (size, crop) != (None, None):
-            raise CRWNError(
-                "backbone_size and backbone_crop need a named network: a module gets inputs as they are"
-            )
-        if self.source.view is not None:
-            if len(input_shape) != 3 or input_shape[0] not in (1, 3):
-                raise CRWNError(
-                    f"{self.name} takes grey or RGB images, not inputs of shape {tuple(input_shape)}"
-                )
-            self.source = dataclasses.replace(self.source, view=self.source.view.overridden(size, crop))
-        self.network, self.input_shape = self.source.module, tuple(input_shape)
-        self.wanted_precision, self.seconds, self._storing = precision, 0.0, False
-        self.eval()
+        self.input_shape, self.wanted_precision = tuple(input_shape), precision
+        self.seconds, self._storing = 0.0, False
+        self._identified: tuple[Any, str] = None, ""
+        self.use(open_network(network, size, crop))
+        if self.source.view is not None and (len(input_shape) != 3 or input_shape[0] not in (1, 3)):
+            raise CRWNError(f"{self.name} takes grey or RGB images, not inputs of shape {self.input_shape}")
         try:
-            self.widths = [part.shape[1] for part in self._probe()][: 1 if output == "pooled" else None]
+            parts = self._probe()
+        except CRWNError:
+            raise
         except (RuntimeError, ValueError, AssertionError) as error:
             raise CRWNError(
                 f"the backbone cannot take inputs of shape {self.input_shape}: {error}"
             ) from error
+        if self.source.view is None and not agree(self._probe(other=1)[0][0], parts[0][0]):
+            raise CRWNError(
+                f"{self.name} gives one input other features from batch to batch, even in evaluation mode. "
+                "Look for random masks or dropout, and for batch norms without running statistics."
+            )
+        self.widths = [part.shape[1] for part in parts][: 1 if output == "pooled" else None]
         self.output_shape = (sum(self.widths),)
-        self.requires_grad_(False)
-        self._identity, self._identified = self._identify(), self._edits()
+
+    def use(self, source: Network) -> None:
+        """Freeze this network and put it in the place of the present one."""
+        self.source, self.network = source, source.module.requires_grad_(False)
+        self.eval()
 
     def train(self, mode: bool = True) -> "Backbone":
         return super().train(False)
@@ -97,11 +102,42 @@ class Backbone(nn.Module):
         description = describe_network(self.source)
         return description and {**description, "precision": self.wanted_precision}
 
+    def provenance(self) -> dict[str, Any]:
+        """Return what tells this network from another of the same name, as JSON values."""
+        which = self.source.library
+        return {
+            "digest": tensors_digest(self.network.state_dict(), None)[:16],
+            "revision": self.source.revision,
+            "library": which,
+            "library_version": which and library(which).__version__,
+        }
+
     def restore(self, description: Mapping[str, Any] | None) -> None:
-        """A stored model keeps the preprocessing that it was trained with, whatever the network's config says now."""
-        if self.source.view is not None:
-            self.source = dataclasses.replace(self.source, view=stored_view(self.source, description))
-            self.wanted_precision = description["precision"] if description else "float32"
+        """Take on a stored model's architecture, preprocessing and pooling, whatever the library says today."""
+        if (now := describe_network(self.source)) is None:
+            return
+        if not description:  # the first release stretched images bilinearly
+            view = {key: now["view"][key] for key in ("shape", "mean", "std")} | {"antialias": False}
+            description = {**now, "view": view, "precision": "float32"}
+        description = upgraded(self.name, description)
+        self.wanted_precision = description["precision"]
+        if all(description[key] == now[key] for key in ("architecture", "pooling")):
+            view = View.from_json(description["view"])
+            self.use(dataclasses.replace(self.source, view=view, revision=description["revision"]))
+            return
+        source, ours = rebuild_network(description), self.network.state_dict()
+        shapes = {key: tensor.shape for key, tensor in source.module.state_dict().items()}
+        fitting = {key: tensor for key, tensor in ours.items() if tensor.shape == shapes.get(key)}
+        source.module.to(self._device).load_state_dict(fitting, strict=False)
+        self.use(source)
+
+    def check_frozen(self) -> None:
+        """Refuse parameters that a user has added or unfrozen, since they would never train."""
+        if names := [name for name, parameter in self.network.named_parameters() if parameter.requires_grad]:
+            raise CRWNError(
+                f"the backbone's parameter {names[0]} asks for gradients, but a backbone is frozen. Put what "
+                "should train into the model itself, use a ModulatedNet, or call requires_grad_(False) on it."
+            )
 
     @contextmanager
     def storing(self) -> Iterator[None]:
@@ -115,27 +151,33 @@ class Backbone(nn.Module):
     @torch.no_grad()
     def forward(self, x: Tensor, preprocessing: Preprocessing | None = None) -> Tensor:
         """``preprocessing`` is what ``x`` went through. Where that is unknown, its values are left alone."""
-        pixels = self.source.view is not None and preprocessing is not None and preprocessing.pixels
-        if preprocessing is not None and pixels:
-            x = preprocessing.restore(x)
+        named, images = self.source.view is not None, None
+        if preprocessing is not None and preprocessing.pixels:
+            images = preprocessing.restore(x)
+        x, pixels = (images, True) if named and images is not None else (x, False)
         # A graph for any batch size can neither count chunks nor look anything up.
         if exporting() or torch.compiler.is_compiling() or x.shape[0] == 0:
             return torch.cat(self._read(x, pixels), 1)[:, : self.output_shape[0]]
         about = {"network": self.name, "precision": self.precision}
         if self.source.view is not None:
             about["size"] = " × ".join(map(str, self.source.view.shape[1:]))
-        if self._identified != (edits := self._edits()):
-            self._identity, self._identified = self._identify(), edits
-        view = self.source.view and dataclasses.asdict(self.source.view)
-        settings = [self._identity, view, list(x.shape[1:]), pixels, self.precision]
-        store, kept = FeatureStore.of(tensors_digest({}, settings)), about if self._storing else None
-        features = store.through(x, lambda new: self._compute(new, pixels), kept)
+        # A named network sees the same values whatever the data's normalisation is.
+        normalisation = None if named or preprocessing is None else preprocessing.to_json()
+        settings = [self._identity(), list(x.shape[1:]), pixels, normalisation, self.precision]
+        features = FeatureStore.of(tensors_digest({}, settings)).through(
+            x,
+            lambda new: self._compute(new, pixels),
+            about if self._storing else None,
+            keys=None if images is None else pixel_keys(images),
+        )
         return features[:, : self.output_shape[0]].contiguous()
 
     def _compute(self, x: Tensor, pixels: bool) -> Tensor:
         def features(chunk: Tensor) -> Tensor:
-            rough = self.precision == "bfloat16"
-            precision = torch.autocast(x.device.type, torch.bfloat16) if rough else without_autocast(x.device)
+            halved = self.precision == "bfloat16"
+            precision = (
+                torch.autocast(x.device.type, torch.bfloat16) if halved else without_autocast(x.device)
+            )
             with torch.no_grad(), precision:
                 return torch.cat([part.float() for part in self._read(chunk, pixels)], 1)
 
@@ -152,18 +194,34 @@ class Backbone(nn.Module):
         if self.source.view is not None:
             x = self.source.view(x, pixels)
             x = x if exporting() else x.contiguous(memory_format=torch.channels_last)
-        return self.source.read(self.network, x)
+        return self.source.read(x)
 
     @torch.no_grad()
-    def _probe(self) -> list[Tensor]:
+    def _probe(self, other: float = 0) -> list[Tensor]:
+        """Return the features of two fixed inputs, after adding ``other`` to the second."""
         ramp = torch.linspace(0, 1, 2 * torch.Size(self.input_shape).numel()).view(2, *self.input_shape)
-        return self._read(ramp.to(self._device), pixels=False)
+        ramp[1] += other
+        like = next(self.network.parameters(), ramp)
+        with without_autocast(like.device):
+            return self._read(ramp.to(like), pixels=False)
 
-    def _identify(self) -> str:
-        """A module of the user's has no name that stands for its code, so it is also known by what it does."""
-        if self.source.view is not None:
-            return tensors_digest(self.network.state_dict(), None)
-        return tensors_digest({**self.network.state_dict(), "": self._probe()[0]}, repr(self.network))
+    def _identity(self) -> str:
+        """Return a digest of all in the network that decides a feature.
+
+        A user may edit a network at any time. Hashing its weights for every batch would cost as much as looking
+        the batch up saves, so that is done again only when their sums or the layers have changed.
+        """
+        about = [repr(self.network), describe_network(self.source)]
+        tensors = self.network.state_dict()
+        if self.source.library is None:  # no name stands for its code, so it is also known by what it does
+            tensors = {**tensors, "": self._probe()[0]}
+        else:
+            about.append(library(self.source.library).__version__)
+        sums = [tensor.sum().float().to(self._device) for tensor in tensors.values()]
+        summary = about, torch.stack(sums).numpy(force=True).tobytes()
+        if summary != self._identified[0]:
+            self._identified = summary, tensors_digest(tensors, about)
+        return self._identified[1]
 
     @property
     def _device(self) -> torch.device:
@@ -176,16 +234,12 @@ class Backbone(nn.Module):
             for key in stored:
                 del state_dict[start + key]
             state_dict.update({start + key: value for key, value in renamed(self.network, stored).items()})
+        self._identified = None, ""
         super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
-
-    def _edits(self) -> list[tuple[int, int]]:
-        """Changes when weights are loaded, moved or edited, which a user may do to a module of their own."""
-        tensors = [*self.network.parameters(), *self.network.buffers()]
-        return [(id(tensor), 0 if tensor.is_inference() else tensor._version) for tensor in tensors]
 
 
 def _has_bfloat16(device: torch.device) -> bool:
     if device.type == "cuda":
         return torch.cuda.get_device_capability(device)[0] >= 8
-    # Without these instructions torch emulates the type, which is slower than float32.
-    return device.type == "cpu" and getattr(torch.cpu, "_is_avx512_bf16_supported", bool)()
+    # Without these instructions torch emulates the type, which is slower than float32. An older torch cannot tell.
+    return device.type == "cpu" and getattr(torch.cpu, "get_capabilities", dict)().get("avx512_bf16", False)

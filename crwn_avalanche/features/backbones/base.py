@@ -1,4 +1,4 @@
-"""A network of another library, and what each library has to say about it."""
+"""A pretrained network, with all that decides its features."""
 
 import dataclasses
 import importlib
@@ -15,22 +15,42 @@ from crwn_avalanche.features.backbones.view import View
 BLOCKS = 4
 
 
-@dataclasses.dataclass
+@dataclasses.dataclass(frozen=True)
+class Pooling:
+    """Which summaries of its last block a network gives first.
+
+    Attributes:
+        first: ``pooler``, the library's pooled output, or ``token``: the class token, where there is one.
+        second: ``mean`` of the patches or class ``token``, whichever the first is not made from. None for a
+            network that gives its pooled output alone.
+    """
+
+    first: str = "pooler"
+    second: str | None = "mean"
+
+
+@dataclasses.dataclass(frozen=True)
 class Network:
     """A network without its classifier.
 
     Attributes:
-        read: From the module and a batch to features ``(batch, n)``: first the network's usual ones, then
-            summaries of its last blocks.
+        reader: The library's function behind ``read``.
         view: None for a module of the user's, which gets inputs as they are.
         architecture: JSON values from which the library builds the module again, without a download.
+        revision: The commit of the hub's repository, if it came from one.
     """
 
     module: nn.Module
-    read: Callable[[Any, Tensor], list[Tensor]]
+    reader: Callable[[Any, Tensor, Pooling], list[Tensor]]
     view: View | None = None
     library: str | None = None
     architecture: Any = None
+    pooling: Pooling = Pooling()
+    revision: str | None = None
+
+    def read(self, x: Tensor) -> list[Tensor]:
+        """Return features ``(batch, n)``: first the pooled ones, then summaries of the last blocks."""
+        return self.reader(self.module, x, self.pooling)
 
 
 def library(name: str) -> ModuleType:
@@ -38,3 +58,22 @@ def library(name: str) -> ModuleType:
         return importlib.import_module(name)
     except ImportError:
         raise CRWNError(f"this network needs {name}: pip install {name}") from None
+
+
+def agree(ours: Tensor, theirs: Tensor) -> bool:
+    """Return whether two results differ by no more than rounding."""
+    return ours.shape == theirs.shape and bool((ours - theirs).norm() <= 1e-3 * theirs.norm())
+
+
+def whole_patches(module: nn.Module, size: int) -> int:
+    """Round ``size`` up to a multiple of the network's patches, which would otherwise miss the image's edge."""
+    stem = next((layer for layer in module.modules() if isinstance(layer, nn.Conv2d)), None)
+    if stem is None or stem.kernel_size != stem.stride or stem.padding not in ((0, 0), "valid"):
+        return size
+    return size + -size % stem.stride[0]
+
+
+def copy_weights(source: nn.Module, target: nn.Module) -> None:
+    """Fill a rebuilt network from the one that its library loaded."""
+    if missing := target.load_state_dict(source.state_dict(), strict=False).missing_keys:
+        raise ValueError(f"its config describes weights that it does not have, such as {missing[0]}")

@@ -1,36 +1,88 @@
-"""Hugging Face's image networks. Code that comes with a repository is never run."""
+"""Open Hugging Face's image networks. Code that comes with a repository is never run."""
 
 import contextlib
+import dataclasses
+import inspect
 import json
+import math
 from collections.abc import Iterator
 from typing import Any
 
-from PIL import Image
-from torch import Tensor
+import torch
+from torch import Tensor, nn
 
 from crwn_avalanche._utils.errors import CRWNError
 from crwn_avalanche._utils.seeding import seeded
-from crwn_avalanche.features.backbones.base import BLOCKS, Network, library
+from crwn_avalanche.features.backbones.base import (
+    BLOCKS,
+    Network,
+    Pooling,
+    agree,
+    copy_weights,
+    library,
+    whole_patches,
+)
+from crwn_avalanche.features.backbones.hub import Origin
+from crwn_avalanche.features.backbones.probing import measure_view, probe_images
 from crwn_avalanche.features.backbones.view import View
 
 
-def fetch(name: str, size: int | None) -> Network:
-    """A repository of the hub, or a folder that ``save_pretrained`` wrote."""
+def view_of(origin: Origin, own_crop: bool) -> View:
     with _quiet() as transformers:
-        processor = transformers.AutoImageProcessor.from_pretrained(name, trust_remote_code=False)
-        module = transformers.AutoModel.from_pretrained(name, trust_remote_code=False).float()
-    architecture = json.loads(module.config.to_json_string(use_diff=False))
+        processor = transformers.AutoImageProcessor.from_pretrained(
+            origin.name, revision=origin.asked or "main", trust_remote_code=False
+        )
+        return measure_view(
+            lambda image: processor(image, return_tensors="pt").pixel_values[0],
+            stated_crop=getattr(processor, "crop_pct", None),
+            own_crop=own_crop,
+        )
+
+
+def fetch(origin: Origin, view: View, size: int | None) -> Network:
+    with _quiet() as transformers:
+        whole, report = transformers.AutoModel.from_pretrained(
+            origin.name, revision=origin.asked or "main", trust_remote_code=False, output_loading_info=True
+        )
+    if getattr(whole.config, "mask_ratio", 0):  # a masked autoencoder would hide most patches, at random
+        whole.config.mask_ratio = 0.0
+    architecture = json.loads(whole.config.to_json_string(use_diff=False))
     architecture.pop("_name_or_path", None)  # where a folder lay is no part of the network
-    return _network(module, architecture, _view(processor))
+
+    # transformers draws missing weights at random. As NaN they show whether the features depend on them.
+    weights = whole.float().state_dict()
+    missing = [key for key in sorted(report["missing_keys"]) if weights[key].is_floating_point()]
+    for key in missing:
+        weights[key].fill_(math.nan)
+    loaded = _image_half(whole)
+    view = view.overridden(size and whole_patches(loaded, size), None)
+    output = _run(loaded, x := view(probe_images(1, *view.shape)))
+    pooling = _pooling(loaded, output)
+    if not (pooled := _pooled(loaded, output, pooling)).isfinite().all():
+        raise ValueError(
+            f"its files lack {len(missing)} of its {len(weights)} weights, such as {missing[-1]}"
+            if missing
+            else "its features are not finite"
+        )
+    for key in missing:
+        weights[key].zero_()
+
+    # The network in use is built as a checkpoint will build it, so that the two cannot differ.
+    network = dataclasses.replace(rebuild(architecture, pooling), view=view)
+    copy_weights(loaded, network.module)
+    if not agree(network.read(x)[0], pooled):
+        raise ValueError("it gives other features on a second pass, or when it is built from its config")
+    return network
 
 
-def rebuild(architecture: dict[str, Any]) -> Network:
+def rebuild(architecture: dict[str, Any], pooling: Pooling) -> Network:
     plain = json.loads(json.dumps(architecture), object_hook=_self_contained)
     with _quiet() as transformers:
-        module = transformers.AutoModel.from_config(
-            transformers.AutoConfig.for_model(**plain), trust_remote_code=False
-        )
-    return _network(module.float(), architecture, None)
+        config = transformers.AutoConfig.for_model(**plain)
+        module = _image_half(transformers.AutoModel.from_config(config, trust_remote_code=False))
+    if pooling.first == "token" and _has_class_token(module) and getattr(module, "pooler", None) is not None:
+        module.pooler = None
+    return Network(module.float().eval(), _read, None, "transformers", architecture, pooling)
 
 
 def _self_contained(config: dict[str, Any]) -> dict[str, Any]:
@@ -52,43 +104,57 @@ def renamed(module: Any, stored: dict[str, Tensor]) -> dict[str, Tensor]:
     return {key: again.state_dict()[key] for key in module.state_dict()}
 
 
-def _network(module: Any, architecture: dict[str, Any], view: View | None) -> Network:
-    module = getattr(module, "vision_model", module)  # the image half of CLIP and its kin
-    if _has_class_token(module) and getattr(module, "pooler", None) is not None:
-        module.pooler = None  # a classifier's checkpoint has no weights for it, so it would be random
-    return Network(module, _read, view, "transformers", architecture)
-
-
-def _view(processor: Any) -> View:
-    size = {key: value for key, value in dict(processor.size).items() if value}
-    sides, crop = [size.get(key) or size["shortest_edge"] for key in ("height", "width")], None
-    if getattr(processor, "do_center_crop", False):
-        crop = min(processor.crop_size["height"] / sides[0], 1.0)
-        sides = [processor.crop_size[key] for key in ("height", "width")]
-    elif sides[0] < 384:  # ConvNeXt's processor, which ResNets use too, crops only below this size
-        crop = getattr(processor, "crop_pct", None)
-    mean, std = (processor.image_mean, processor.image_std) if processor.do_normalize else ([0.0], [1.0])
-    interpolation = "bilinear" if processor.resample == Image.Resampling.BILINEAR else "bicubic"
-    return View((3, *sides), tuple(mean), tuple(std), interpolation, crop, squash="height" in size)
+def _image_half(module: Any) -> Any:
+    """CLIP and its kin also hold a network for text."""
+    return getattr(module, "vision_model", module)
 
 
 def _has_class_token(module: Any) -> bool:
     return getattr(getattr(module, "embeddings", None), "cls_token", None) is not None
 
 
-def _read(module: Any, images: Tensor) -> list[Tensor]:
-    options = {"output_hidden_states": True}
-    if "interpolate_pos_encoding" in type(module).forward.__annotations__:
+def _pooling(module: Any, output: Any) -> Pooling:
+    """Take the pooler, unless it has no weights, as in the checkpoint of a classifier that reads the class token."""
+    if not _has_class_token(module):
+        return Pooling()
+    if getattr(output, "pooler_output", None) is None or not output.pooler_output.isfinite().all():
+        return Pooling(first="token")
+    return Pooling(second="token" if getattr(module.config, "use_mean_pooling", False) else "mean")
+
+
+def _run(module: Any, images: Tensor) -> Any:
+    options: dict[str, Any] = {"output_hidden_states": True}
+    parameters = inspect.signature(module.forward).parameters
+    if "interpolate_pos_encoding" in parameters:
         options["interpolate_pos_encoding"] = True
-    output = module(pixel_values=images, **options)
-    last, earlier = output.last_hidden_state, output.hidden_states[-BLOCKS:-1][::-1]
-    if _has_class_token(module):
-        first_patch = 1 + getattr(module.config, "num_register_tokens", 0)
-        blocks = [last, *map(module.layernorm, earlier)]
-        return [part for block in blocks for part in (block[:, 0], block[:, first_patch:].mean(1))]
-    means = [block.mean((2, 3) if block.ndim == 4 else 1) for block in (last, *earlier)]
+    if "noise" in parameters:  # a masked autoencoder sorts its patches by this, and by default at random
+        patches = math.prod(side // module.config.patch_size for side in images.shape[2:])
+        options["noise"] = torch.arange(patches).to(images.device, torch.float32).expand(images.shape[0], -1)
+    return module(pixel_values=images, **options)
+
+
+def _pooled(module: Any, output: Any, pooling: Pooling) -> Tensor:
+    if pooling.first == "token" and _has_class_token(module):
+        return output.last_hidden_state[:, 0]
     pooled = getattr(output, "pooler_output", None)
-    return means if pooled is None else [pooled.flatten(1), *means[1:]]
+    return _mean(output.last_hidden_state) if pooled is None else pooled.flatten(1)
+
+
+def _mean(block: Tensor) -> Tensor:
+    return block.mean((2, 3) if block.ndim == 4 else 1)
+
+
+def _read(module: Any, images: Tensor, pooling: Pooling) -> list[Tensor]:
+    output = _run(module, images)
+    parts, earlier = [_pooled(module, output, pooling)], output.hidden_states[-BLOCKS:-1][::-1]
+    if not _has_class_token(module):
+        return [*parts, *map(_mean, earlier)]
+    first_patch, last = 1 + getattr(module.config, "num_register_tokens", 0), output.last_hidden_state
+    parts.append(last[:, 0] if pooling.second == "token" else _mean(last[:, first_patch:]))
+    norm = getattr(module, "layernorm", None) or getattr(module, "norm", None) or nn.Identity()
+    for block in map(norm, earlier):
+        parts += [block[:, 0], _mean(block[:, first_patch:])]
+    return parts
 
 
 @contextlib.contextmanager

@@ -11,6 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from crwn_avalanche._utils.errors import CRWNError, check_int, check_number
+from crwn_avalanche.features.backbones import input_side
 from crwn_avalanche.features.backbones.backbone import Backbone
 from crwn_avalanche.features.encoders.base import exporting
 from crwn_avalanche.models.adapters.changes import Gains, can_fold, changed, folded
@@ -33,7 +34,8 @@ class NetworkModel(ContinualModel):
     Args:
         network: A name of timm's or Hugging Face's, a folder, or a module that turns a batch of inputs into
             one tensor of features. A module is copied.
-        network_size: The side to which images are stretched for a named network. By default their longer one.
+        network_size: The side to which images are stretched for a named network. By default their longer one,
+            but no more than the network's own unless the shorter one is too.
         head_scale: A fixed factor on the head. Under Adam, the head then trains at this times the rate.
     """
 
@@ -65,7 +67,12 @@ class NetworkModel(ContinualModel):
             network = self.arguments["network"] = copy.deepcopy(network).to(self.placeholder)
             self.backbone = Backbone(network, self.input_shape, precision="float32")
         else:
-            size = max(self.input_shape[-2:]) if network_size is None else network_size
+            short, long = min(self.input_shape[-2:]), max(self.input_shape[-2:])
+            size = long if network_size is None else network_size
+            if (
+                network_size is None and short < long
+            ):  # a photograph that is kept at the network's size gets that
+                size = min(long, max(short, input_side(network, crop=False)))
             check_int("network_size", size)
             self.backbone = Backbone(network, self.input_shape, size, crop=False, precision="float32")
         self.feature_shape, (self.in_features,) = self.backbone.output_shape, self.backbone.output_shape
@@ -159,7 +166,7 @@ class NetworkModel(ContinualModel):
             return self._run(x.new_zeros(1, *self.input_shape))[:0]
         source = self.backbone.source
         x = shown(source, x.reshape(x.shape[0], *self.input_shape), self.catalog.preprocessing)
-        return source.read(self.backbone.network, x)[0]
+        return source.read(x)[0]
 
     def _trace(self, examples: bool = False) -> list[Layer]:
         x = torch.arange(_TRACED * torch.Size(self.input_shape).numel()).sin().view(_TRACED, -1)

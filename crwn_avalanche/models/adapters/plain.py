@@ -1,5 +1,7 @@
 """A network with one task built in."""
 
+import dataclasses
+
 import torch
 from torch import Tensor, nn
 
@@ -33,4 +35,5 @@ class PlainNetwork(nn.Module):
         self._source, self._preprocessing = source, preprocessing
 
     def forward(self, x: Tensor) -> Tensor:
-        return self.head(self._source.read(self.network, shown(self._source, x, self._preprocessing))[0])
+        source = dataclasses.replace(self._source, module=self.network)  # a user may have wrapped it
+        return self.head(source.read(shown(source, x, self._preprocessing))[0])
