@@ -141,7 +141,7 @@ def test_a_damaged_entry_is_computed_again(network, damage):
     [
         lambda network: network[0].weight.data.mul_(2),
         lambda network: network.__setitem__(1, nn.Tanh()),
-        lambda network: network.register_forward_hook(lambda module, inputs, output: -output),
+        lambda network: network.register_forward_hook(lambda module, inputs, output: output + 1),
     ],
 )
 def test_an_edited_module_neither_reads_nor_fills_the_store_of_the_original(network, edit):

@@ -199,11 +199,11 @@ class Backbone(nn.Module):
     @torch.no_grad()
     def _probe(self, other: float = 0) -> list[Tensor]:
         """Return the features of two fixed inputs, after adding ``other`` to the second."""
-        ramp = torch.linspace(0, 1, 2 * torch.Size(self.input_shape).numel()).view(2, *self.input_shape)
-        ramp[1] += other
-        like = next(self.network.parameters(), ramp)
+        x = torch.rand(2, *self.input_shape, generator=torch.Generator().manual_seed(0))
+        x[1] += other
+        like = next(self.network.parameters(), x)
         with without_autocast(like.device):
-            return self._read(ramp.to(like), pixels=False)
+            return self._read(x.to(like), pixels=False)
 
     def _identity(self) -> str:
         """Return a digest of all in the network that decides a feature.

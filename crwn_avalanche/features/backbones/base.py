@@ -62,6 +62,7 @@ def library(name: str) -> ModuleType:
 
 def agree(ours: Tensor, theirs: Tensor) -> bool:
     """Return whether two results differ by no more than rounding."""
+    ours, theirs = ours.float().nan_to_num(), theirs.float().nan_to_num()
     return ours.shape == theirs.shape and bool((ours - theirs).norm() <= 1e-3 * theirs.norm())
 
 
