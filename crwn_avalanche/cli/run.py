@@ -5,7 +5,7 @@ import shlex
 from argparse import ArgumentParser, Namespace
 
 from crwn_avalanche._utils.errors import CRWNError
-from crwn_avalanche._utils.starting import importing_for_good, other_ranks_started
+from crwn_avalanche._utils.imports import gc_paused
 from crwn_avalanche.cli._arguments import Stopped, add_run_arguments
 from crwn_avalanche.experiments.config.config import find_configs, read_config
 from crwn_avalanche.experiments.run.folder import check_free, default_folder, holds_run
@@ -32,18 +32,16 @@ def execute(args: Namespace) -> None:
     is_sample = config.data.get("name") == "RotationMNIST" and config.data.get("sample") in (True, "true")
     if name is None and config.name == "sample" and "name" not in args.overrides and not is_sample:
         data = str(config.data["name"]).rpartition(".")[2] or "run"
-        config = dataclasses.replace(config, name=data, former_name="sample")
+        config = dataclasses.replace(config, name=data)
     folder = out or default_folder(config, args.resume, args.overwrite)
     if not (args.resume or args.overwrite):
         check_free(folder)
-    on_this_cpu = config.accelerator == "cpu" and config.num_nodes == 1
     try:
-        with other_ranks_started(config.devices if on_this_cpu and isinstance(config.devices, int) else 1):
-            with importing_for_good():
-                from crwn_avalanche.experiments.run.runner import Run
+        with gc_paused():
+            from crwn_avalanche.experiments.run.runner import Run
 
-            run = Run(config, folder if args.resume else None)
-            results = run.execute(folder, resume=args.resume, overwrite=args.overwrite)
+        run = Run(config, folder if args.resume else None)
+        results = run.execute(folder, resume=args.resume, overwrite=args.overwrite)
     except KeyboardInterrupt:
         raise Stopped(*([] if out else ["--out", str(folder)]), *["--resume"] * holds_run(folder)) from None
     if results is not None:

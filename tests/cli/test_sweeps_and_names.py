@@ -2,14 +2,12 @@
 
 import csv
 import json
-import shutil
 from pathlib import Path
 
 import pytest
 import yaml
 from support import results_of
 
-from crwn_avalanche.experiments.config import config as configs
 from crwn_avalanche.experiments.config.config import find_configs, read_config, shipped_names
 
 
@@ -60,39 +58,9 @@ def test_no_two_shipped_configs_share_a_name():
     ]
 
 
-@pytest.fixture
-def namesakes(crwn, monkeypatch, tiny_root):
-    """Ships ``exp`` on MNIST and ``own/exp`` on other data. Both were once called ``exp``."""
-    (shipped := Path("shipped").absolute()).joinpath("own").mkdir(parents=True)
-    shutil.copy("exp.yaml", shipped / "own")
-    mnist = {"data_root": str(tiny_root), "model": {"units": 40}, "recipe": {"steps": 1}, "report": False}
-    (shipped / "exp.yaml").write_text(json.dumps(mnist | {"tasks": 1}))
-    monkeypatch.setattr(configs, "SHIPPED", shipped)
-
-
-def test_a_run_under_the_former_name_resumes(crwn, namesakes):
-    assert crwn("run", "own/exp", "--name", "exp", "--tasks", 1)[0] == crwn("run", "exp")[0] == 0
-    assert crwn("run", "own/exp", "--resume", "--tasks", 2)[0] == 0
-    assert sorted(path.name for path in Path("runs").iterdir()) == ["exp", "exp-2"]
-    assert len(results_of(Path("runs/exp"))["accuracy_matrix"]) == 2
-    assert "task 3/3" in crwn("run", "own/exp", "--resume")[1] and not Path("runs/own-exp").exists()
-
-
-@pytest.mark.parametrize("earlier", ["own/exp", "exp"])
-def test_a_comparison_under_the_former_name_goes_on(crwn, namesakes, earlier):
-    words = ["--out", "c", "--tasks", 1, "--jobs", 1]
-    assert crwn("compare", earlier, "--name", "exp", *words)[0] == 0
-    status, printed = crwn("compare", "exp", "own/exp", *words)
-    assert status == 0 and printed.count("already complete") == 1
-    data = {row["run"]: row["data"] for row in read_csv("c/table.csv")}
-    assert {name: "MNIST" in text for name, text in data.items()} == {"exp": True, "own-exp": False}
-
-
 def test_a_run_on_other_data_is_named_after_that(crwn):
     words = ["run", "--data", "NpzTasks", "--data.path", "tasks.npz", "--model.encoder", "gaussian"]
     words += ["--recipe.steps", 1, "--report", "false"]
-    assert crwn(*words, "--name", "sample", "--tasks", 1)[0] == 0
-    assert crwn(*words, "--resume", "--tasks", 2)[0] == 0 and len(list(Path("runs").iterdir())) == 1
     assert crwn(*words, "--tasks", 1)[0] == 0 and results_of(Path("runs/NpzTasks"))["name"] == "NpzTasks"
 
 

@@ -15,7 +15,6 @@ from lightning.fabric.utilities.exceptions import MisconfigurationException
 from torch import Tensor
 
 from crwn_avalanche._utils.errors import CRWNError, check_int, without_logs
-from crwn_avalanche._utils.starting import hand_over
 
 T = TypeVar("T")
 
@@ -54,7 +53,6 @@ def start_fabric(
                 "in a notebook, put the run in a function `main(fabric)` that passes fabric=fabric to the "
                 "strategy, and call Fabric(devices=2, strategy='ddp_notebook').launch(main)"
             )
-        hand_over(fabric.strategy.launcher)
         with without_logs(logging.INFO):
             fabric.launch()
     return fabric

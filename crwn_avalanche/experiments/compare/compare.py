@@ -46,7 +46,6 @@ def compare(
         # This writes the list of our outputs, without which any later table would count as ours.
         write_outputs(folder, {})
         for method in methods:
-            entries.follow_renaming(method.config)
             try:
                 complete(method.config)
             except CRWNError as error:  # said now, while there is still time to stop and mend it

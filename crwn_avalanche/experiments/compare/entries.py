@@ -1,12 +1,11 @@
-"""Keeping ``comparison.json`` up to date while a command runs."""
+"""The list of runs in ``comparison.json``, updated while a command runs."""
 
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 from crwn_avalanche.experiments.compare.comparison import Method, read_comparison, write_comparison
-from crwn_avalanche.experiments.config.config import Config
-from crwn_avalanche.experiments.run.folder import folder_name, holds_renamed
+from crwn_avalanche.experiments.run.folder import folder_name
 from crwn_avalanche.experiments.run.outputs import inside
 
 
@@ -22,17 +21,8 @@ class Entries:
         self.runs = read_comparison(folder) if (folder / "comparison.json").exists() else []
         self._stored = len(self.runs)
 
-    def follow_renaming(self, config: Config) -> None:
-        """Runs that an earlier release stored under the config's former name take its name, where they lie."""
-        former = self._named(config.former_name)
-        if not self._named(config.name) and any(
-            holds_renamed(self.folder / e["folder"], config) for e in former
-        ):
-            for entry in former:
-                entry["name"] = config.name
-
     def enter(self, method: Method) -> Path:
-        """Add those of its seeds that are new. Returns the folder that holds them all."""
+        """Add the method's new seeds, and return the folder that holds all its seeds."""
         name = method.config.name
         homes = {entry["name"]: entry["folder"].split("/")[0] for entry in self.runs}
         home = homes.get(name) or folder_name(name)
@@ -58,7 +48,7 @@ class Entries:
         self.write()
 
     def forget_tuning(self, method: Method) -> None:
-        """For seeds whose runs have been removed: the next ones may have other values."""
+        """Drop the tuned values of seeds whose runs were removed, since the next runs may have others."""
         for entry in self._named(method.config.name):
             if entry["seed"] in method.seeds:
                 entry.pop("tuning", None)
@@ -74,5 +64,5 @@ class Entries:
     def write(self) -> None:
         write_comparison(self.folder, self.runs)
 
-    def _named(self, name: str | None) -> list[dict[str, Any]]:
+    def _named(self, name: str) -> list[dict[str, Any]]:
         return [entry for entry in self.runs if entry["name"] == name]
