@@ -17,7 +17,7 @@ def reweighted(weight: Tensor, v: Tensor) -> Tensor:
     return weight + change - change.mean(tuple(range(2, weight.ndim)), keepdim=True)
 
 
-def is_plain(module: nn.Module) -> bool:
+def is_standard_convolution(module: nn.Module) -> bool:
     """Whether ``convolve`` can stand in for the module's ``forward``."""
     return (
         type(module) is nn.Conv2d

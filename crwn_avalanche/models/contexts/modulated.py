@@ -13,7 +13,7 @@ from crwn_avalanche._utils.registry import register
 from crwn_avalanche._utils.text import counted
 from crwn_avalanche.models.adapters.base import NetworkModel
 from crwn_avalanche.models.adapters.changes import Gains, folded
-from crwn_avalanche.models.adapters.kernel_gains import convolve, is_plain, reweighted
+from crwn_avalanche.models.adapters.kernel_gains import convolve, is_standard_convolution, reweighted
 from crwn_avalanche.models.adapters.tracing import (
     default_layers,
     kernel_shapes,
@@ -100,7 +100,9 @@ class ModulatedNet(NetworkModel):
         check_int("kernels", kernels, 0)
         shapes = kernel_shapes(self.backbone.network, traced)
         self._kernels = dict([*shapes.items()][:kernels])
-        self._plain = {key for key in self._kernels if is_plain(self.backbone.network.get_submodule(key))}
+        self._plain = {
+            key for key in self._kernels if is_standard_convolution(self.backbone.network.get_submodule(key))
+        }
         self._sizes = [*self.gains.values(), *(shape.numel() for shape in self._kernels.values())]
         # A named network gets images with their channels last, and would reorder its weights on every pass.
         for module in self.backbone.network.modules() if self.backbone.source.view else ():
