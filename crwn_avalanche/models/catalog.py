@@ -17,7 +17,12 @@ from crwn_avalanche.models.recipe import ruled_out
 if TYPE_CHECKING:
     from crwn_avalanche.models.base import ContinualModel
 
-_FIELDS = {"name": "task_names", "classes": "task_classes", "class_names": "task_class_names"}
+_FIELDS = {
+    "name": "task_names",
+    "classes": "task_classes",
+    "class_names": "task_class_names",
+    "signatures": "task_signatures",
+}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -27,12 +32,14 @@ class Task:
     Attributes:
         classes: The outputs that the task had examples of.
         class_names: A name for each output, if the task does not use the model's common ones.
+        signatures: A few numbers for each set of examples that it was trained on, to tell them from others.
     """
 
     label: int
     name: str | None = None
     classes: list[int] | None = None
     class_names: list[str] | None = None
+    signatures: list[list[float]] | None = None
 
 
 def _entry(key: str) -> Any:

@@ -229,7 +229,7 @@ def test_a_run_is_extended_by_a_new_folder(root, tmp_path, capsys):
     assert run(parts, "--resume") == 1 and "the examples" in capsys.readouterr().err
 
 
-def test_training_on_other_data_spares_the_old_tasks_or_warns(root, tmp_path):
+def test_training_on_other_data_spares_the_old_tasks_or_is_refused(root, tmp_path):
     def train(experience):
         crwn.CRWN(model=model, train_steps=3, evaluator=None).train(experience)
 
@@ -240,7 +240,7 @@ def test_training_on_other_data_spares_the_old_tasks_or_warns(root, tmp_path):
     train(FolderTasks(root).train_stream[-1])
     assert crwn.predict(model, root / "task 2", "task 2") == before
     assert {each.class_name for each in crwn.predict(model, root, "task 11")} <= {"ant", "cat"}
-    with pytest.warns(UserWarning, match="has learned 'task 2', and trains over it"):
+    with pytest.raises(CRWNError, match=r"'task 2'\) from other data"):
         train(FolderTasks(root / "task 11").train_stream)
-    with pytest.warns(UserWarning, match=r"mean=\(0.5,\).*but the model's earlier tasks had"):
+    with pytest.raises(CRWNError, match=r"mean \[0.5\].*but the model has learned from"):
         train(FolderTasks(root, mean=0.5).train_stream[-1])

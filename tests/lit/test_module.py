@@ -110,7 +110,8 @@ def test_validation_and_checkpoints_have_the_routers_last_task(benchmark, tmp_pa
     loaded = CRWNModule.load_from_checkpoint(trainer.checkpoint_callback.best_model_path)
     assert loaded.model.router.task_labels == [0, 1] and same_state(loaded.model, module.model)
     with pytest.raises(CRWNError, match="router needs task labels"):
-        fit_stream(module, StreamDataModule(SplitDigits(sample=True), position=1), start=1, **QUIET)
+        data = StreamDataModule(SplitDigits(sample=True), position=1)
+        fit_stream(CRWNModule(MODELS["local"](), router=True), data, start=1, **QUIET)
 
 
 def test_fit_stream_warns_of_nothing_that_is_our_doing(tiny_root, recwarn):

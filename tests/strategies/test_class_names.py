@@ -51,5 +51,5 @@ def test_a_model_without_a_free_output_says_so_and_stays_as_it_was():
     with pytest.raises(CRWNError, match="'a' is new, but all 2 outputs"):
         strategy.train(benchmark((1, 2)).train_stream)
     assert strategy.model.catalog.common_names == ["m", "n"]
-    with pytest.warns(UserWarning, match="take over its outputs"):
+    with pytest.raises(CRWNError, match="is new, but all 2 outputs"):
         strategy.train(benchmark((2, 3)).train_stream)

@@ -174,7 +174,7 @@ def test_a_refused_return_to_a_task_leaves_it_as_it_was():
     before = {key: tensor.clone() for key, tensor in strategy.model.state_dict().items()}
     calls = iter(range(100))
     spoiled = styles(own_classes=True, augment=lambda x: x if next(calls) < 10 else x / 0)
-    with pytest.raises(CRWNError, match="NaN or infinity"), pytest.warns(match="second experience"):
+    with pytest.raises(CRWNError, match="NaN or infinity"):
         strategy.train(spoiled.train_stream[0])
     assert same_state(strategy.model, before)
 

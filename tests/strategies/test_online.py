@@ -17,7 +17,7 @@ from support import blobs, evaluator, same_state
 import crwn_avalanche as crwn
 from crwn_avalanche import CRWN, MLP, CRWNError, DatasetTasks, FlyNet, Recipe
 
-pytestmark = pytest.mark.filterwarnings("error:A second experience", "error:This state")
+pytestmark = pytest.mark.filterwarnings("error:This state")
 
 RECIPE = Recipe(optimizer="adam", lr=0.02, schedule="linear", warmup_steps=2, epochs=1, batch_size=8)
 MODELS = {

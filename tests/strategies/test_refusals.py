@@ -15,8 +15,6 @@ from torch.utils.data import TensorDataset
 import crwn_avalanche as crwn
 from crwn_avalanche import CRWN, CRWNError, Recipe
 
-pytestmark = pytest.mark.filterwarnings("ignore:A second experience")
-
 
 class Normalised(crwn.MLP):
     def __init__(self):
@@ -50,6 +48,7 @@ def test_bad_input_leaves_the_model_as_it_was(monkeypatch, name, label, fault, d
     monkeypatch.setattr("crwn_avalanche.models.guard._immediate", lambda tensor: not deferred)  # as on a GPU
     benchmark, recipe = blobs(), Recipe(epochs=1, batch_size=8)
     strategy = CRWN(model=MODELS[name](), recipe=recipe, router=fault != "NaN", evaluator=evaluator())
+    strategy.extend_tasks = True
     strategy.train(benchmark.train_stream[0])
     before = copy.deepcopy(strategy.model)
     with pytest.raises(CRWNError, match=fault):

@@ -25,7 +25,7 @@ from crwn_avalanche import CRWN, MLP, CRWNError, FlyNet, ICaRL, ICaRLNet, Recipe
 from crwn_avalanche.avalanche.benchmarks.stream import Benchmark
 from crwn_avalanche.models.recipe import RULED_OUT
 
-pytestmark = pytest.mark.filterwarnings("ignore:A second experience", "error:This state")
+pytestmark = pytest.mark.filterwarnings("error:This state")
 
 RECIPE = Recipe(optimizer="adam", lr=0.02, epochs=2, batch_size=16)
 Y = torch.arange(90) % 6

@@ -3,7 +3,6 @@
 import copy
 import subprocess
 import sys
-import warnings
 
 import pytest
 import torch
@@ -276,11 +275,8 @@ def test_a_plugin_can_change_the_loss_and_the_batch(benchmark):
 def test_avalanches_benchmarks(tiny_root):
     split = SplitMNIST(2, return_task_id=True, dataset_root=tiny_root, seed=0)
     assert learn(crwn(train_steps=20), split)["mean_accuracy"] > 0.5
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        strategy = crwn(train_steps=2)
-        strategy.train(PermutedMNIST(3, dataset_root=tiny_root, seed=0).train_stream)
-    assert sum("return_task_id" in str(warning.message) for warning in caught) == 1
+    strategy = crwn(train_steps=2, extend_tasks=True)
+    strategy.train(PermutedMNIST(3, dataset_root=tiny_root, seed=0).train_stream)
     assert (strategy.model.task_labels, strategy.clock.train_iterations) == ([0], 6)
 
 
@@ -306,7 +302,7 @@ def test_a_costly_encoder_sees_each_image_once(benchmark, monkeypatch, on_disk):
     fetched, fetch = [], KeptTask.inputs
     monkeypatch.setattr(KeptTask, "inputs", lambda task, rows: fetched.append(len(rows)) or fetch(task, rows))
     results = learn(cached, benchmark)
-    assert sum(seen) == sum(fetched) == 3 * (513 + 129)
+    assert sum(seen) == sum(fetched) - 3 * 16 == 3 * (513 + 129)  # a task's signature reads 16
     assert learn(plain, benchmark) == results
 
 
@@ -346,7 +342,6 @@ def test_bf16(benchmark):
     assert not same_state(rough.model, exact.model)
 
 
-@pytest.mark.filterwarnings("ignore:A second experience")
 def test_metrics_follow_experiences_that_come_out_of_order_or_again(benchmark):
     strategy = crwn(model=MLP(width=16))
     for position in (2, 0, 2):

@@ -56,6 +56,8 @@ class ContinualStrategy(Learner):
         seed: Decides the order of examples and what plugins draw. By default the model's seed.
         router: True, a ``Router`` or its arguments, to evaluate without task labels.
         scenario: ``task``, ``domain`` or ``class``, for a benchmark that does not name one itself.
+        extend_tasks: Let a learned task go on with other data that comes under its label. By default that is
+            refused, since it overwrites the task.
         device: One device, as Avalanche names it, in place of ``accelerator`` and ``devices``.
         accelerator: The kind of device, as Lightning names it: ``cpu``, ``cuda``, ``auto``.
         devices: The processes on each machine, or a list of GPUs.
@@ -97,6 +99,7 @@ class ContinualStrategy(Learner):
         seed: int | None = None,
         router: bool | dict[str, Any] | Router = False,
         scenario: str | None = None,
+        extend_tasks: bool = False,
         device: torch.device | str | None = None,
         accelerator: str = "cpu",
         devices: int | list[int] | str = 1,
@@ -111,7 +114,7 @@ class ContinualStrategy(Learner):
         if not isinstance(model, ContinualModel):
             raise CRWNError(f"model must be a ContinualModel, such as FlyNet(), not {type(model).__name__}")
         self.seed = model.seed if seed is None else seed
-        self.threads, self._asked_scenario = threads, scenario
+        self.threads, self._asked_scenario, self.extend_tasks = threads, scenario, extend_tasks
         check_choice("scenario", scenario or "task", SCENARIOS)
         check_int("seed", self.seed, 0)
         check_int("threads", threads)

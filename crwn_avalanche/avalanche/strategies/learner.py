@@ -5,7 +5,6 @@ from typing import Any
 
 import torch
 
-from crwn_avalanche._utils.errors import warn
 from crwn_avalanche._utils.seeding import seeded
 from crwn_avalanche.avalanche.benchmarks.cataloguing import describe_data
 from crwn_avalanche.avalanche.benchmarks.loading import (
@@ -39,6 +38,7 @@ class Learner(ExperienceLoop):
     """``ContinualStrategy`` builds it and takes it through a stream."""
 
     seed: int
+    extend_tasks: bool
     _asked_scenario: str | None
 
     def __init__(self, **kwargs: Any) -> None:
@@ -48,7 +48,7 @@ class Learner(ExperienceLoop):
         self._changing: list[torch.Tensor] | None = None
         self._renumbered: Any = None  # the experience of the piece in training, if ``aligned`` changed it
         self._labels, self._order_seed = [], 0
-        self._assigned = self._is_ahead = self._warned_of_sharing = False
+        self._assigned = self._is_ahead = False
 
     def _learn(self, experience: Any, **kwargs: Any) -> None:
         """One experience or piece, from start to end. If that fails, the model is left as it was."""
@@ -107,7 +107,7 @@ class Learner(ExperienceLoop):
         follows = online is not None and online is self._online
         if not follows or piece.whole is None:
             whole = experience if piece.whole is None else piece.whole
-            described = self._meet(whole)
+            described = self._meet(whole, online.labels if online else ())
             self._renumbered = None if described is whole else described
         self._goes_on = follows and labels == self._labels
         if not self._goes_on:
@@ -136,24 +136,17 @@ class Learner(ExperienceLoop):
                     plugin.after_training_exp(self, **kwargs)
         self.experience = experience
 
-    def _meet(self, experience: Any) -> Any:
+    def _meet(self, experience: Any, begun: Any = ()) -> Any:
         """Decide which tasks an experience trains, and return it ``aligned``."""
         self._labels = self._labels_of(experience)
         self._assigned = self._labels != task_labels_in(experience)
-        return describe_data(self.model, experience, label=self._labels[0])
+        extended = self.extend_tasks or hasattr(experience, "positions") or begun
+        return describe_data(self.model, experience, label=self._labels[0], extended=extended)
 
     def _count_visit(self) -> int:
         """Returns the seed of this visit to the tasks in training."""
         visit = self._visits.get(str(self._labels), 0)
         self._visits[str(self._labels)] = visit + 1
-        if visit and self.model.needs_task_labels and not self._warned_of_sharing:
-            self._warned_of_sharing = True
-            warn(
-                f"A second experience has the task label {self._labels[0]}, so it shares a context with the "
-                "first and may overwrite it. If they are different tasks, give the benchmark task labels "
-                "(return_task_id=True, or Avalanche's task_incremental_benchmark), or pass router=True.",
-                stacklevel=5,
-            )
         return order_seed(self.seed, self._labels, visit)
 
     def _labels_of(self, experience: Any) -> list[int]:

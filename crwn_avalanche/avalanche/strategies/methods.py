@@ -8,7 +8,7 @@ from torch import Tensor
 from crwn_avalanche._utils.errors import CRWNError, check_choice
 from crwn_avalanche._utils.registry import register
 from crwn_avalanche.avalanche.benchmarks.cataloguing import describe_data
-from crwn_avalanche.avalanche.benchmarks.loading import merged
+from crwn_avalanche.avalanche.benchmarks.loading import merged, task_labels_in
 from crwn_avalanche.avalanche.seam.streams import is_piece
 from crwn_avalanche.avalanche.strategies.base import ContinualStrategy
 from crwn_avalanche.models.base import ContinualModel
@@ -103,5 +103,8 @@ class MTL(ContinualStrategy):
                 e for e in experiences.origin_stream if e.current_experience <= experiences.current_experience
             ]
         self._settle(parts[0])
-        parts = [describe_data(self.model, part) for part in parts]
+        mixed: list[int] = []
+        for i, part in enumerate(parts):
+            parts[i] = describe_data(self.model, part, extended=self.extend_tasks or mixed)
+            mixed += task_labels_in(part)
         return super().train(merged(parts), [parts] if eval_streams is None else eval_streams, **kwargs)

@@ -42,6 +42,7 @@ def save_strategy(strategy: "ContinualStrategy", checkpoint: Checkpoint, extra: 
             "model": store_model(strategy.model, checkpoint),
             "settings": _settings(strategy),
             "state": {name: codec.encode(value, name) for name, value in state_of(strategy).items()},
+            "extend_tasks": strategy.extend_tasks,
             "extra": extra,
         }
         checkpoint.commit({**document, "not_saved": _summarised(codec.lost)})
@@ -53,7 +54,7 @@ def save_strategy(strategy: "ContinualStrategy", checkpoint: Checkpoint, extra: 
 
 
 def resume_strategy(strategy: "ContinualStrategy", checkpoint: Checkpoint) -> Any:
-    document = checkpoint.read()
+    document = upgraded(checkpoint.read())
     if "state" not in document:
         raise CRWNError(f"{checkpoint.folder} holds a model alone: give load(folder) to a new strategy")
     if lost := [path for path in document["not_saved"] if "(a dataset" in path]:
@@ -65,6 +66,7 @@ def resume_strategy(strategy: "ContinualStrategy", checkpoint: Checkpoint) -> An
         raise CRWNError(f"{checkpoint.folder} was saved with other settings: {'; '.join(changed)}")
     restore_model(strategy.model, document["model"], checkpoint)
     strategy._unfinished = {}
+    strategy.extend_tasks |= document["extend_tasks"]
     codec, current = codec_for(strategy, checkpoint), state_of(strategy)
     state = {
         name: codec.decode(stored, current.get(name), name, strategy.device)
@@ -77,6 +79,11 @@ def resume_strategy(strategy: "ContinualStrategy", checkpoint: Checkpoint) -> An
         group["lr"] = rate
     _warn("was not restored", [*document["not_saved"], *codec.lost])
     return document["extra"]
+
+
+def upgraded(document: dict[str, Any]) -> dict[str, Any]:
+    """Bring a checkpoint of an earlier release up to date. Those let other data go on with a task."""
+    return {"extend_tasks": True, **document}
 
 
 def why_not_resumable(strategy: "ContinualStrategy", experience: Any) -> str | None:
