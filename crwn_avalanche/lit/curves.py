@@ -1,7 +1,6 @@
-"""The curves over tasks that ``TaskMetrics`` gives a strategy, for the loggers of a ``Trainer``."""
+"""A callback that logs the same curves over tasks as ``TaskMetrics`` does for a strategy."""
 
 import math
-from statistics import fmean
 from typing import Any
 
 import torch
@@ -14,9 +13,7 @@ from crwn_avalanche.avalanche.benchmarks.loading import task_labels_in
 from crwn_avalanche.lit.loader import Share
 from crwn_avalanche.models.guard import Guard
 from crwn_avalanche.models.phases import evaluating
-
-# Accuracies by the position of the experience just learned, then by that of the one tested.
-Rows = dict[int, dict[int, float]]
+from crwn_avalanche.training.accuracy import AccuracyMatrix, mean_of_all
 
 
 class Curves(Callback):
@@ -39,20 +36,20 @@ class Curves(Callback):
             self._examples += size
 
     def on_fit_end(self, trainer: Trainer, module: Any) -> None:
-        """Not ``on_train_end``, which is skipped when a checkpoint leaves nothing to train."""
+        """Test and log here, since Lightning skips ``on_train_end`` if a checkpoint leaves nothing to train."""
         data = module._stream
         one_each = len(getattr(data.benchmark, "test_stream", ())) == len(data.benchmark.train_stream)
         if not (trainer.loggers and trainer.limit_test_batches and one_each):
             return
         home = module.device
-        accuracies, losses = _test(trainer, module.to(trainer.strategy.root_device))
+        accuracies, sizes, losses = _test(trainer, module.to(trainer.strategy.root_device))
         module.to(home)
         module._rows[data.position] = accuracies
         values = {f"accuracy/task_{position:03}": accuracy for position, accuracy in accuracies.items()}
-        if accuracies:
-            values |= {"accuracy/mean": fmean(accuracies.values()), "loss/eval": fmean(losses)}
-        if (lost := forgetting(module._rows, data.position)) is not None:
-            values["forgetting"] = lost
+        learned = list(accuracies)  # with `start`, not every position so far
+        rows = {step: module._rows.get(position, {}) for step, position in enumerate(learned, 1)}
+        curves = AccuracyMatrix(learned, rows, sizes).curves() | {"loss/eval": mean_of_all(losses)}
+        values |= {tag: value for tag, value in curves.items() if value is not None}
         if self._examples:
             values["loss/train"] = float(trainer.strategy.reduce(self._loss)) / self._examples
         for logger in trainer.loggers:
@@ -62,18 +59,10 @@ class Curves(Callback):
                 logger.experiment.add_figure("accuracy/matrix", figure, data.position + 1, close=False)
 
 
-def forgetting(rows: Rows, last: int) -> float | None:
-    """The mean fall of the earlier tasks since each was learned. None unless all of that was measured."""
-    earlier = [task for task in rows[last] if task < last]
-    if not earlier or any(task not in rows.get(task, ()) for task in earlier):
-        return None
-    return fmean(rows[task][task] - rows[last][task] for task in earlier)
-
-
-def _test(trainer: Trainer, module: Any) -> tuple[dict[int, float], list[float]]:
-    """The accuracy at each position that the model has learned, and the losses."""
+def _test(trainer: Trainer, module: Any) -> tuple[dict[int, float], dict[int, int], list[float]]:
+    """Return the accuracy and the number of examples at each position that was learned, and the losses."""
     data, model, guard = module._stream, module.model, Guard()
-    accuracies, losses = {}, []
+    accuracies, sizes, losses = {}, {}, []
     for position, loader in enumerate(data.test_dataloader()):
         if not all(map(model.has_task, task_labels_in(data.benchmark.train_stream[position]))):
             continue
@@ -87,12 +76,12 @@ def _test(trainer: Trainer, module: Any) -> tuple[dict[int, float], list[float]]
                     sums += torch.stack([correct.sum(), loss * count, loss.new_full([], count)])
         guard.settle()
         right, summed, examples = trainer.strategy.reduce(sums, reduce_op="sum").tolist()
-        accuracies[position] = right / examples
+        accuracies[position], sizes[position] = right / examples, round(examples)
         losses.append(summed / examples)
-    return accuracies, losses
+    return accuracies, sizes, losses
 
 
-def _matrix_figure(rows: Rows, size: int) -> Figure:
+def _matrix_figure(rows: dict[int, dict[int, float]], size: int) -> Figure:
     values = [[100 * rows.get(row, {}).get(task, math.nan) for task in range(size)] for row in range(size)]
     figure = Figure(figsize=(4.6, 4), layout="constrained")
     axes = figure.add_subplot(title="Accuracy (%)", xlabel="tested on", ylabel="after learning")

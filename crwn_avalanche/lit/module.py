@@ -37,11 +37,12 @@ class CRWNModule(LightningModule):
     """Learns one task in each ``fit``, for as long as the ``Trainer`` says.
 
     It logs ``train/loss`` and, for ``val`` and ``test``, ``loss``, ``accuracy/mean`` and
-    ``accuracy/task_000``, ... by task label. A ``fit`` that refuses its input leaves the model as it was.
+    ``accuracy/task_000``, ... by task label. ``test/accuracy/seen`` is over all test examples.
+    A ``fit`` that refuses its input leaves the model as it was.
 
     Args:
         model: ``FlyNet()`` by default.
-        recipe: By default the model's.
+        recipe: By default the model's. A dict changes only the keys that it has.
         seed: Decides the order of examples in a ``StreamDataModule``. By default the model's seed.
         threads: CPU threads of each process. Results are the same bit for bit only at the same count.
         router: True, or a ``Router``'s arguments, to evaluate without task labels.
@@ -56,7 +57,7 @@ class CRWNModule(LightningModule):
         self,
         model: ContinualModel | dict[str, Any] | None = None,
         *,
-        recipe: Recipe | dict[str, Any] | None = None,
+        recipe: dict[str, Any] | Recipe | None = None,
         seed: int | None = None,
         threads: int = 1,
         router: bool | dict[str, Any] = False,
@@ -77,13 +78,13 @@ class CRWNModule(LightningModule):
         if router is not False and model.router is None:
             model.router = as_router(router)
         self.model, self.threads, self._scenario = model, threads, scenario
-        self.recipe = Recipe(**recipe) if isinstance(recipe, dict) else recipe or model.default_recipe
+        self.recipe = recipe if isinstance(recipe, Recipe) else _changed(model.default_recipe, recipe or {})
         self.seed = model.seed if seed is None else seed
         self.task_labels = [0]
         self.save_hyperparameters(self._description())
         self._features, self._guard, self._callbacks = FeatureCache(), Guard(), CallbackMemory()
         self._accuracy: dict[int, MulticlassAccuracy] = {}
-        self._losses: Any = 0
+        self._sums: Any = 0
         self._fit: Fit | None = None  # the one that is running
         self._bookmark: Bookmark | None = None  # of the latest fit on a stream
         self._steps = 0  # of all fits so far
@@ -108,7 +109,7 @@ class CRWNModule(LightningModule):
     def setup(self, stage: str) -> None:
         """The task is added here, before DDP wraps the module: it would miss a parameter added later."""
         trainer, data = self.trainer, self._stream
-        self._guard, self._accuracy, self._losses, self._fit = Guard(), {}, 0, None
+        self._guard, self._accuracy, self._sums, self._fit = Guard(), {}, 0, None
         logged_steps(trainer, at_least=self._steps)
         if stage != "fit":
             self._meet_experiences(learning=False)
@@ -174,7 +175,8 @@ class CRWNModule(LightningModule):
             rows = slice(None) if isinstance(labels, int) else labels == label
             self._accuracy_of(label).update(logits[rows].argmax(1), targets[rows])
         count = torch.full([], len(targets), device=self.device)
-        self._losses = self._losses + torch.stack([self.recipe.criterion(logits, targets) * count, count])
+        loss, right = self.recipe.criterion(logits, targets) * count, (logits.argmax(1) == targets).sum()
+        self._sums = self._sums + torch.stack([loss, right, count])
 
     def predict_step(self, batch: Any, batch_idx: int = 0, dataloader_idx: int = 0) -> Tensor:
         """Logits ``(batch, classes)`` as a test sees them, for ``x``, ``(x, y)`` or ``(x, y, task_labels)``."""
@@ -291,8 +293,17 @@ class CRWNModule(LightningModule):
                 f"{stage}/accuracy/task_{label:03}": self._accuracy_of(label).compute() for label in labels
             }
         scores[f"{stage}/accuracy/mean"] = torch.stack(list(scores.values())).mean()
-        loss, count = self.trainer.strategy.reduce(
-            self._losses + torch.zeros(2, device=self.device), reduce_op="sum"
+        loss, right, count = self.trainer.strategy.reduce(
+            self._sums + torch.zeros(3, device=self.device), reduce_op="sum"
         )
-        self._accuracy, self._losses = {}, 0
+        if stage == "test":  # validation has only the experience in training
+            scores["test/accuracy/seen"] = right / count
+        self._accuracy, self._sums = {}, 0
         self.log_dict({**scores, f"{stage}/loss": loss / count}, sync_dist=True, reduce_fx="max")
+
+
+def _changed(recipe: Recipe, changes: dict[str, Any]) -> Recipe:
+    keys = [field.name for field in dataclasses.fields(Recipe)]
+    for key in changes:
+        check_choice("a key of recipe", key, keys)
+    return recipe.replace(**changes)

@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from support import results_of
+from support import results_of, scalars
 
 from crwn_avalanche.features.store import FeatureStore
 
@@ -63,6 +63,25 @@ def test_a_hundred_classes(crwn):
         point = read_csv(f"{folder}/figures/accuracy_against_memory.csv")[0]
         assert float(point["bytes in memory"]) == pytest.approx(solved["memory_bytes"], rel=1e-5)
         assert not Path(folder, "figures", "accuracy_against_bytes.csv").exists()
+
+
+def test_tasks_of_unequal_size_are_weighed_in_one_way_by_the_table_the_page_and_tensorboard(crwn):
+    write_classes()
+    data = {"name": "NpzTasks", "path": "classes.npz"}
+    config = write_config("a", strategy="Naive", model={"width": 8}, data=data, scenario="task")
+    status, printed = crwn("compare", config, "--out", "c", "--jobs", 1)
+    assert status == 0 and "First task: 50 of 100 classes." in printed
+    results, sizes = results_of(Path("c/a/seed-0")), [50, 30, 20]
+    steps = [np.average(results["accuracy_matrix"][i][: i + 1], weights=sizes[: i + 1]) for i in range(3)]
+    (row,) = read_csv("c/table.csv")
+    assert float(row["final_accuracy"]) == pytest.approx(steps[-1]) != float(row["mean_accuracy"])
+    assert float(row["average_incremental_accuracy"]) == pytest.approx(np.mean(steps))
+    logged = scalars(Path("c/a/seed-0"))
+    assert [value for _, value in logged["accuracy/seen"]] == pytest.approx(steps)
+    assert logged["max_forgetting"][-1] == (3, pytest.approx(float(row["max_forgetting"])))
+    assert crwn("report", "c")[0] == 0
+    drawn = [float(point["a"]) for point in read_csv("c/figures/accuracy_curves.csv")]
+    assert drawn == pytest.approx(steps, abs=1e-5)
 
 
 def test_a_plugin_in_a_config_equals_its_strategy_and_resumes(crwn):
@@ -125,7 +144,8 @@ def test_a_backbone_is_recorded_timed_and_stored(crwn, monkeypatch, tmp_path):
     status, printed = crwn("run", config, "--out", "r", "--model.backbone_precision", "float32", "--tasks", 2)
     assert status == 0, printed
     results = results_of(Path("r"))
-    assert results["backbone"] == {"name": "net", "size": [32, 32], "precision": "float32"}
+    assert results["backbone"].items() >= {"name": "net", "precision": "float32"}.items()
+    assert results["backbone"]["size"] == [32, 32]
     assert min(results[key] for key in ("encode_seconds", "train_seconds", "eval_seconds")) > 0
     monkeypatch.chdir(Path.cwd().rename(tmp_path / "moved"))
     status, printed = crwn("run", "--out", "r", "--resume", "--tasks", 3)

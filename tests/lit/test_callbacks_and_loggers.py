@@ -223,9 +223,24 @@ def test_tensorboard_gets_one_run_with_the_strategys_curves(tmp_path):
     for value in logged:
         if not value.name.startswith("accuracy/task") or int(value.name[-3:]) < value.x_plot:
             assert dict(curves[value.name])[value.x_plot] == pytest.approx(value.value, abs=1e-5), value.name
-    assert {value.name for value in logged} >= {"accuracy/mean", "forgetting", "loss/train", "loss/eval"}
+    assert {value.name for value in logged} >= {
+        *("accuracy/seen", "accuracy/mean", "max_forgetting", "forgetting", "loss/train", "loss/eval")
+    }
     assert [step for step, _ in curves["train/loss"]] == list(range(strategy.clock.train_iterations))
     assert [image.step for image in EventAccumulator(str(file)).Reload().Images("accuracy/matrix")] == [3]
+
+
+def test_the_headline_figure_is_over_all_test_examples(tmp_path):
+    draws = torch.Generator().manual_seed(0)
+    x, y = torch.randn(120, 12, generator=draws), torch.arange(120) % 2
+    x[:90, 0] += 9 * y[:90]  # the large task is easy, and the small one is noise
+    tasks = crwn.DatasetTasks([(x[:90], y[:90]), (x[90:], y[90:])])
+    module, data = small_module(crwn.FlyNet(12, 2), epochs=9), StreamDataModule(tasks)
+    trainer = fit_stream(module, data, default_root_dir=tmp_path, **QUIET)
+    last = {tag: points[-1][1] for tag, points in scalars(tmp_path).items()}
+    expected = pytest.approx(0.75 * last["accuracy/task_000"] + 0.25 * last["accuracy/task_001"])
+    assert last["accuracy/seen"] == expected != last["accuracy/mean"]
+    assert trainer.test(module, data, verbose=False)[0]["test/accuracy/seen"] == expected
 
 
 def test_a_resumed_stream_goes_on_with_its_curves(tmp_path):

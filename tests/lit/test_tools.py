@@ -108,6 +108,14 @@ def test_the_strategy_fit_stream_and_the_command_line_give_the_same_figures(word
     assert float(scores["test/accuracy/mean"]) == pytest.approx(expected["mean_accuracy"])
 
 
+def test_a_key_of_the_recipe_leaves_the_models_other_defaults_alone(words):
+    options = ["--model.model=crwn_avalanche.SupSupNet", "--model.recipe.steps=5"]
+    module = crwn.StreamCLI(args=[words[0], *words[2:], *options], run=False).model
+    assert module.recipe == crwn.SupSupNet.default_recipe.replace(steps=5) != crwn.Recipe(steps=5)
+    with pytest.raises(crwn.CRWNError, match="Did you mean 'lr'"):
+        crwn.CRWNModule(module.model, recipe={"lrr": 1})
+
+
 def test_lightnings_own_command_line_fits_one_task(words):
     options = ["--data.position=1", "--trainer.max_steps=2", "--model.recipe.lr=0.2"]
     module = LightningCLI(crwn.CRWNModule, StreamDataModule, args=["fit", *words, *options]).model

@@ -1,10 +1,7 @@
-"""The accuracy matrix and what follows from it, as an Avalanche metric."""
+"""An Avalanche metric that fills the accuracy matrix and logs its curves."""
 
 import dataclasses
-import itertools
-import math
-import statistics
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 from avalanche.evaluation import PluginMetric
@@ -14,11 +11,12 @@ from avalanche.training.templates import SupervisedTemplate
 from crwn_avalanche.avalanche.seam.plugins import evaluation_follows, in_training
 from crwn_avalanche.avalanche.seam.streams import Piece, piece_of, whole_of
 from crwn_avalanche.avalanche.strategies.shared_tests import SharedTests, Tally, tally
+from crwn_avalanche.training.accuracy import AccuracyMatrix, Peaks, mean_of_all
 
 
 @dataclasses.dataclass
 class _Sums:
-    """Over the batches of one test experience. ``parts`` is what ``SharedTests.parts`` says of its stream."""
+    """Running sums over the batches of one test experience. ``parts`` comes from ``SharedTests.parts``."""
 
     parts: int | None = None
     correct: Any = 0
@@ -29,7 +27,7 @@ class _Sums:
 
 @dataclasses.dataclass(frozen=True)
 class Score:
-    """Of one test experience: its right answers, its examples, and the sum of their losses."""
+    """The right answers, the examples and the summed loss of one test experience."""
 
     correct: int
     count: int
@@ -41,12 +39,12 @@ class Score:
 
 
 class TaskMetrics(PluginMetric[dict[str, Any]]):
-    """Curves over tasks under tags that never change, for the ``EvaluationPlugin`` of any strategy.
+    """Keeps the accuracy matrix and logs its curves, in the ``EvaluationPlugin`` of any strategy.
 
-    It emits ``accuracy/mean``, ``accuracy/task_000``, ..., ``forgetting``, ``loss/train`` and ``loss/eval``,
-    with the number of tasks learned as the step. What was not measured is not emitted, and is None in
-    ``result``. Of the evaluations during a task, only one after its last step counts. Experiences may come in
-    any order, again, and in pieces, and may share a test set.
+    It emits ``accuracy/seen``, ``accuracy/mean``, ``accuracy/task_000``, ..., ``max_forgetting``, ``forgetting``,
+    ``loss/train`` and ``loss/eval``, with the number of tasks learned as the step. What was not measured is not
+    emitted, and is None in ``result``. Of the evaluations during a task, only one after its last step counts.
+    Experiences may come in any order, again, and in pieces, and may share a test set.
 
     Args:
         stream: The name of the stream whose evaluations count.
@@ -74,14 +72,14 @@ class TaskMetrics(PluginMetric[dict[str, Any]]):
         self.sizes: dict[int, int] = {}  # the examples that each task is tested on
         self.unfinished: dict[str, list[Any]] = {}  # the pieces, examples, loss and its weight so far
         self._shared = SharedTests()
+        self._peaks = Peaks()
         self._training = False
         self._losses: dict[int, float | None] = {}
         self._sums = _Sums()
         self._since_step: dict[int, _Sums] = {}  # evaluations during training, since the latest step
         self._tallies: dict[int, Tally] = {}
-        self._scores: dict[
-            int, Score
-        ] = {}  # what the latest evaluation measured, unless tasks share its data
+        # What the latest evaluation measured, unless tasks share its data.
+        self._scores: dict[int, Score] = {}
         self._reused: dict[int, Score] = {}
 
     def _reuse(self, scores: dict[int, Score]) -> None:
@@ -102,52 +100,18 @@ class TaskMetrics(PluginMetric[dict[str, Any]]):
     def learned(self) -> int:
         return len(self.order)
 
+    @property
+    def _matrix(self) -> AccuracyMatrix:
+        return AccuracyMatrix(self.order, self.accuracy, self.sizes, self._shared.pooled, self._peaks)
+
     def result(self) -> dict[str, Any]:
-        """Forgetting is a task's accuracy right after it was learned less its last, averaged over all
-        tasks but the last. Forward transfer is its accuracy just before it was learned less that of the
-        untrained model, averaged over all tasks but the first. The final accuracy, and the
-        incremental one that is averaged over the steps, weigh every test example alike."""
-        width = 1 + max([-1, *self.order, *map(max, self.accuracy.values())])
-        matrix = [[self._at(i + 1, j) for j in range(width)] for i in range(self.learned)]
-        pooled = [self._pooled(step) for step in range(1, self.learned + 1)]
-        return {
-            **self._means(),
-            "final_accuracy": pooled[-1] if pooled else None,
-            "average_incremental_accuracy": _mean(pooled),
-            "accuracy_matrix": matrix,
-        }
+        """Return the ``accuracy_matrix`` and its measures, under the keys that ``results.json`` has for them.
 
-    def _pooled(self, step: int) -> float | None:
-        """The accuracy over all test examples of the tasks that had been learned by then."""
-        if step in self._shared.pooled:
-            return self._shared.pooled[step]
-        tasks, scores = set(self.order[:step]), self.accuracy.get(step, {})
-        if not tasks <= scores.keys() & self.sizes.keys():
-            return None
-        return math.fsum(scores[task] * self.sizes[task] for task in tasks) / sum(
-            self.sizes[task] for task in tasks
-        )
-
-    def _latest(self) -> dict[int, int]:
-        """For each task, how many had been learned when it was learned last."""
-        return dict(zip(self.order, itertools.count(1)))
-
-    def _mean_accuracy(self) -> float | None:
-        return _mean(self._at(self.learned, task) for task in dict.fromkeys(self.order))
-
-    def _forgetting(self) -> float | None:
-        n = self.learned
-        return _mean(self._gain(task, n, step) for task, step in self._latest().items() if step < n)
-
-    def _means(self) -> dict[str, float | None]:
-        latest, forgetting = self._latest(), self._forgetting()
-        return {
-            "mean_accuracy": self._mean_accuracy(),
-            "learning_accuracy": _mean(self._at(step, task) for task, step in latest.items()),
-            "forgetting": forgetting,
-            "backward_transfer": None if forgetting is None else 0.0 - forgetting,
-            "forward_transfer": _mean(self._gain(task, 0, self.order.index(task)) for task in [*latest][1:]),
-        }
+        ``final_accuracy``, and ``average_incremental_accuracy`` at each step, are over all test examples of the
+        tasks so far. ``max_forgetting`` is a task's best earlier accuracy less its last, and ``forgetting`` starts
+        from the accuracy right after the task was learned; both are means over all tasks but the last.
+        """
+        return self._matrix.measures()
 
     def before_training_exp(self, strategy: SupervisedTemplate) -> None:
         self._training = True
@@ -182,7 +146,7 @@ class TaskMetrics(PluginMetric[dict[str, Any]]):
             self._shared.learn(experience, self.stream)
 
     def _after_piece(self, piece: Piece, loss: float, count: int) -> tuple[float, int]:
-        """An experience counts as learned from its first piece on. Its loss is returned after the last."""
+        """Count an experience as learned from its first piece on, and return its loss after the last."""
         if piece.first or piece.key not in self.unfinished:
             self.unfinished[piece.key] = [0, 0, 0.0, 0]
             self._begin(piece.whole, piece.positions)
@@ -244,11 +208,14 @@ class TaskMetrics(PluginMetric[dict[str, Any]]):
         self._losses |= losses
         accuracies = {task: correct / count for task, (correct, count) in scores.items()}
         for task, accuracy in accuracies.items():
-            self.accuracy.setdefault(self.learned, {})[task], self.sizes[task] = accuracy, scores[task][1]
+            self.accuracy.setdefault(self.learned, {})[task], self.sizes[task] = (
+                accuracy,
+                scores[task][1],
+            )
         return self._values({f"accuracy/task_{task:03}": value for task, value in accuracies.items()})
 
     def _shared_scores(self, position: int, sums: _Sums) -> dict[int, tuple[int, int]]:
-        """The right answers and the examples of each learned task, once all test data has been seen."""
+        """Return the right answers and the examples of each learned task, once all test data has been seen."""
         self._tallies[position] = sums.tally
         if len(self._tallies) != sums.parts:
             return {}
@@ -262,32 +229,13 @@ class TaskMetrics(PluginMetric[dict[str, Any]]):
         losses, self._losses = self._losses, {}
         if not losses:
             return []
-        loss = _mean(losses.get(task) for task in set(self.order))
-        return self._values(
-            {"accuracy/mean": self._mean_accuracy(), "forgetting": self._forgetting(), "loss/eval": loss}
-        )
+        loss = mean_of_all(losses.get(task) for task in set(self.order))
+        return self._values({**self._matrix.curves(), "loss/eval": loss})
 
     def __str__(self) -> str:
         return "TaskMetrics"
-
-    def _at(self, learned: int, task: int) -> float | None:
-        return self.accuracy.get(learned, {}).get(task)
-
-    def _gain(self, task: int, start: int, end: int) -> float | None:
-        first, second = self._at(start, task), self._at(end, task)
-        return None if first is None or second is None else second - first
 
     def _values(self, values: Mapping[str, float | None]) -> list[MetricValue]:
         return [
             MetricValue(self, tag, value, self.learned) for tag, value in values.items() if value is not None
         ]
-
-
-def _mean(values: Iterable[float | None]) -> float | None:
-    """None unless every value was measured: a mean over some tasks would pass for one over all."""
-    measured = []
-    for value in values:
-        if value is None:
-            return None
-        measured.append(value)
-    return statistics.fmean(measured) if measured else None

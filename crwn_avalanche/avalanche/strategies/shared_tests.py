@@ -1,4 +1,4 @@
-"""Each task's accuracy where the test stream does not have one experience for each of the training stream."""
+"""Scoring each task when the test stream's experiences do not pair off with the training stream's."""
 
 from collections import Counter
 from collections.abc import Iterable
@@ -18,7 +18,7 @@ def tally(task_labels: Tensor | None, targets: Tensor, right: Tensor) -> Tally:
 
 
 class SharedTests:
-    """A task is tested on the examples of its classes, and of its task label if the test data has that.
+    """Tests a task on the examples of its classes, and of its task label if the test data has that.
 
     Attributes:
         learned: By position, the task labels and the classes of an experience; no classes stand for all.
@@ -44,12 +44,12 @@ class SharedTests:
         )
 
     def parts(self, test_stream: Any) -> int | None:
-        """How many experiences the test stream has, if they do not pair off with those that were learned."""
+        """Return the length of the test stream, if its experiences do not pair off with the learned ones."""
         length = length_of(test_stream) if self.learned else None
         return length if length != self.length and (self.length or length == 1) else None
 
     def score(self, tasks: Iterable[int], counts: Tally) -> tuple[int, int]:
-        """The right answers and the examples of these tasks, each counted once."""
+        """Return the right answers and the examples of these tasks, each counted once."""
         keys = set()
         for labels, classes in (self.learned[task] for task in tasks):
             of_classes = [key for key in counts if not classes or key[1] in classes]

@@ -14,11 +14,13 @@ from crwn_avalanche.experiments.run.results import read_results
 from crwn_avalanche.storage.files import read_json, unless_damaged, write_json
 
 FORMAT_VERSION = 1
+_NETWORK = ("name", "size", "precision", "output", "digest")
 # What the seeds of one config must share to be averaged. Their examples are compared before they are run.
 _SHARED: dict[str, Callable[[dict[str, Any]], Any]] = {
     "its number of tasks": lambda run: run["data"]["tasks"],
     "its scenario": lambda run: run["scenario"] if run.get("scenario_enforced") else None,
-    "its backbone": lambda run: run["backbone"],
+    "its backbone": lambda run: run["backbone"] and [run["backbone"].get(key) for key in _NETWORK],
+    "its code": lambda run: sorted(run["code"].items()),
 }
 
 
@@ -141,10 +143,12 @@ def summarize(folder: Path) -> list[Row]:
 
 def _alike(row: Row) -> list[Row]:
     """The row, or one for each kind of run if its seeds do not belong together."""
-    # Older results do not record their backbone, but a seed is added only with the same one in its config.
-    backbone = next((run["backbone"] for run in row.runs if "backbone" in run), None)
+    # Older results record less of their backbone or nothing, but a seed is added only with the same config.
+    fullest = max((run.get("backbone") or {} for run in row.runs), key=len, default={})
+    backbones = [run.get("backbone", fullest) for run in row.runs]
     kinds = [
-        {what: value({"backbone": backbone} | run) for what, value in _SHARED.items()} for run in row.runs
+        {what: value(run | {"backbone": fullest | own if own else None}) for what, value in _SHARED.items()}
+        for run, own in zip(row.runs, backbones, strict=True)
     ]
     apart = [what for what in _SHARED if any(kind[what] != kinds[0][what] for kind in kinds)]
     if not apart:

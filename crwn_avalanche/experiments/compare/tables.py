@@ -13,7 +13,7 @@ from crwn_avalanche._utils.text import (
     markdown_table,
     percent,
 )
-from crwn_avalanche.experiments.compare import conditions as protocol
+from crwn_avalanche.experiments.compare import conditions
 from crwn_avalanche.experiments.compare.comparison import Row, data_labels
 from crwn_avalanche.experiments.run.outputs import write_outputs
 from crwn_avalanche.experiments.tune.search import settings
@@ -24,16 +24,16 @@ _COSTS = {
     "bytes_per_task": "bytes a task",
     "shared_bytes": "shared bytes",
 }
-# The columns of table.csv keep their places, so later measures come after the earlier ones.
-_EARLIER = ("learning_accuracy", "forgetting", *_COSTS, "train_seconds")
-_LATER = (
-    *("final_accuracy", "average_incremental_accuracy", "backward_transfer", "forward_transfer"),
-    *("memory_bytes", "encode_seconds"),
+# The keys of results.json that the CSV files give.
+_MEASURES = (
+    *("final_accuracy", "average_incremental_accuracy", "mean_accuracy", "learning_accuracy"),
+    *("max_forgetting", "forgetting", "backward_transfer", "forward_transfer"),
+    *("memory_bytes", *_COSTS, "train_seconds", "encode_seconds"),
 )
 
 
 def from_best(rows: list[Row]) -> list[tuple[float | None, float | None]]:
-    """Each row's final accuracy less that of the best row on the same data, seed by seed.
+    """Return each row's final accuracy less that of the best row on the same data, seed by seed.
 
     Returns the mean and the sample deviation of these differences, where the two share two seeds or more.
     """
@@ -49,14 +49,25 @@ def from_best(rows: list[Row]) -> list[tuple[float | None, float | None]]:
 
 
 def table_notes(rows: list[Row]) -> list[str]:
-    return [note for note in (protocol.caption(rows), *protocol.cautions(rows)) if note]
+    return [note for note in (conditions.caption(rows), *conditions.cautions(rows)) if note]
 
 
 def legend(rows: list[Row]) -> list[str]:
-    """What a reader of the table alone would misread."""
+    """Return the definitions without which a reader would misread the table."""
     sentences = []
     if any(len(row.runs) > 1 for row in rows):
         sentences.append("± is the sample deviation over seeds.")
+    if _tasks_differ_in_size(rows):
+        sentences.append(
+            "Final and average incremental accuracy are over all test examples; the mean of tasks is not "
+            "weighted by their sizes."
+        )
+    if any(row.mean("backward_transfer") is not None for row in rows):
+        sentences.append("Max forgetting is a task's best earlier accuracy less its last.")
+    if any(row.mean("backward_transfer") is not None and row.mean("max_forgetting") is None for row in rows):
+        sentences.append(
+            "It is missing where earlier tasks were not tested after each task (evaluate: current)."
+        )
     if any(gap is not None for gap, _ in from_best(rows)):
         sentences.append("The difference from the best is in points, and paired by seed.")
     if any(
@@ -73,8 +84,13 @@ def legend(rows: list[Row]) -> list[str]:
     return [" ".join(sentences)] if sentences else []
 
 
+def _tasks_differ_in_size(rows: list[Row]) -> bool:
+    """Return whether the mean over tasks says something that the final accuracy does not."""
+    return any(percent(row.mean("final_accuracy")) != percent(row.mean("mean_accuracy")) for row in rows)
+
+
 def table_cells(rows: list[Row]) -> tuple[list[str], list[list[str]]]:
-    """The header and the body. A column that would be empty throughout is left out."""
+    """Return the header and the body, without the columns that would be empty throughout."""
 
     def spread(key: str) -> list[str]:
         return [percent(row.mean(key), row.deviation(key)) for row in rows]
@@ -86,7 +102,7 @@ def table_cells(rows: list[Row]) -> tuple[list[str], list[list[str]]]:
     by_task = any(row.mean("bytes_per_task") or not row.mean("memory_bytes") for row in rows if row.runs)
     columns = {
         "run": [row.method for row in rows],
-        "data": [label or MISSING for label in data_labels(rows)] if protocol.has_mixed_data(rows) else [],
+        "data": [label or MISSING for label in data_labels(rows)] if conditions.has_mixed_data(rows) else [],
         **{_title(key): [row.swept.get(key, MISSING) for row in rows] for key in _swept_keys(rows)},
         "final %": [
             cell if r.runs else "failed" for r, cell in zip(rows, spread("final_accuracy"), strict=True)
@@ -95,8 +111,9 @@ def table_cells(rows: list[Row]) -> tuple[list[str], list[list[str]]]:
         "from best": [percent(*pair) for pair in from_best(rows)],
         "published %": [percent(_published(row), _published(row, "_deviation")) for row in rows],
         "average incremental %": spread("average_incremental_accuracy"),
+        "mean of tasks %": spread("mean_accuracy") if _tasks_differ_in_size(rows) else [],
         "learning %": points("learning_accuracy"),
-        "forgetting": points("forgetting"),
+        "max forgetting": points("max_forgetting"),
         "backward transfer": points("backward_transfer"),
         "forward transfer": points("forward_transfer"),
         "memory bytes": [amount(row.mean("memory_bytes")) for row in rows],
@@ -129,8 +146,8 @@ def _swept_keys(rows: list[Row]) -> list[str]:
 
 
 def _title(key: str) -> str:
-    """A swept key's column must not take the place of one that says what the run made of that key."""
-    return f"{key} (swept)" if key in ("data", "published", *protocol.ASPECTS) else key
+    """Return the title of a swept key's column, which must differ from those of the other columns."""
+    return f"{key} (swept)" if key in ("data", "published", *conditions.ASPECTS) else key
 
 
 def _tuned_to(row: Row) -> str:
@@ -138,7 +155,7 @@ def _tuned_to(row: Row) -> str:
 
 
 def _choices(rows: list[Row]) -> dict[str, list[Any]]:
-    """The last columns of the CSV files, which only a sweep or a search adds."""
+    """Return the columns that a sweep or a search adds to the CSV files."""
     columns: dict[str, list[Any]] = {
         _title(key): [row.swept.get(key) for row in rows] for key in _swept_keys(rows)
     }
@@ -153,29 +170,29 @@ def _published(row: Row, suffix: str = "") -> float | None:
 
 
 def _means(rows: list[Row]) -> list[list[Any]]:
-    header = ["run", "data", "seeds", "mean_accuracy", "deviation", "published", *_EARLIER, "failed", *_LATER]
-    choices = _choices(rows)
-    lines: list[list[Any]] = [
-        [*header, "final_deviation", "from_best", "from_best_deviation", *protocol.ASPECTS, *choices]
-    ]
-    for row, data, gap, *chosen in zip(
-        rows, data_labels(rows), from_best(rows), *choices.values(), strict=True
-    ):
-        cells = [row.name, data, len(row.runs), row.mean("mean_accuracy"), row.deviation("mean_accuracy")]
-        cells += [_published(row), *map(row.mean, _EARLIER), "; ".join(row.errors), *map(row.mean, _LATER)]
-        cells += [row.deviation("final_accuracy"), *gap]
-        lines.append(
-            [*cells, *(protocol.described(row.runs, aspect) for aspect in protocol.ASPECTS), *chosen]
-        )
-    return lines
+    gaps = from_best(rows)
+    columns: dict[str, list[Any]] = {
+        "run": [row.name for row in rows],
+        "data": data_labels(rows),
+        "seeds": [len(row.runs) for row in rows],
+        **{key: [row.mean(key) for row in rows] for key in _MEASURES},
+        "final_deviation": [row.deviation("final_accuracy") for row in rows],
+        "deviation": [row.deviation("mean_accuracy") for row in rows],
+        "from_best": [gap for gap, _ in gaps],
+        "from_best_deviation": [deviation for _, deviation in gaps],
+        "published": [_published(row) for row in rows],
+        "failed": ["; ".join(row.errors) for row in rows],
+        **{aspect: [conditions.described(row.runs, aspect) for row in rows] for aspect in conditions.ASPECTS},
+        **_choices(rows),
+    }
+    return [list(columns), *map(list, zip(*columns.values(), strict=True))]
 
 
 def _seeds(rows: list[Row]) -> list[list[Any]]:
-    keys = ("seed", "mean_accuracy", *_LATER, *_EARLIER)
-    choices = _choices(rows)
-    lines: list[list[Any]] = [["run", "data", *keys, *protocol.ASPECTS, *choices]]
+    keys, choices = ("seed", *_MEASURES), _choices(rows)
+    lines: list[list[Any]] = [["run", "data", *keys, *conditions.ASPECTS, *choices]]
     for row, data, *chosen in zip(rows, data_labels(rows), *choices.values(), strict=True):
         for run in row.runs:
-            aspects = (protocol.described([run], aspect) for aspect in protocol.ASPECTS)
+            aspects = (describe(run) for describe in conditions.ASPECTS.values())
             lines.append([row.name, data, *map(run.get, keys), *aspects, *chosen])
     return lines

@@ -18,6 +18,7 @@ from crwn_avalanche.data.download import cache_folder
 from crwn_avalanche.data.options import BACKBONE_SIDE
 from crwn_avalanche.experiments.config.arguments import checked, parameters_of
 from crwn_avalanche.experiments.config.config import SECTIONS, Config
+from crwn_avalanche.experiments.config.own_code import code_digest
 from crwn_avalanche.models.base import ContinualModel
 from crwn_avalanche.models.recipe import Recipe
 
@@ -127,6 +128,18 @@ def named(section: str, values: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
     return _find(section, arguments.pop("name"), Path.cwd(), section), arguments
 
 
+def own_code(config: Config) -> dict[str, str]:
+    """Return a digest of the code behind each of the user's own classes and functions in a complete config."""
+    parts = [(section, getattr(config, section)) for section in ("strategy", "model", "data")]
+    parts += [("plugin", plugin) for plugin in config.strategy["plugins"] or ()]
+    digests = {
+        values["name"]: code_digest(module, named(section, values)[0])
+        for section, values in parts
+        if (module := values["name"].rpartition(".")[0])
+    }
+    return {name: digest for name, digest in digests.items() if digest}
+
+
 def build_benchmark(config: Config, *, download: bool = True) -> Benchmark | ForeignBenchmark:
     name, (build, arguments) = config.data["name"], named("data", config.data)
     parameters = parameters_of(build)
@@ -193,4 +206,5 @@ def _find(section: str, name: str, folder: Path, where: str) -> Any:
     if not _fits(section, found):
         wanted = _BASES[section].__name__ if section in _BASES else "function"
         raise CRWNError(f"{where}.name is {name!r}, which is not a {wanted}")
+    code_digest(module, found)  # which is cached, and must be of the code that was just imported
     return found

@@ -11,7 +11,7 @@ import numpy as np
 from crwn_avalanche import analysis
 from crwn_avalanche._utils.errors import NotApplicable
 from crwn_avalanche._utils.text import counted, matrix_rows
-from crwn_avalanche.experiments.compare import conditions as protocol
+from crwn_avalanche.experiments.compare import conditions
 from crwn_avalanche.experiments.compare.comparison import Row, summarize
 from crwn_avalanche.experiments.compare.tables import legend, table_cells
 from crwn_avalanche.experiments.pages import confusion
@@ -21,8 +21,8 @@ from crwn_avalanche.experiments.pages.run import (
     cost_cards,
     curves_card,
     has_geometry,
-    mean_so_far,
     run_page,
+    seen_accuracy,
 )
 from crwn_avalanche.experiments.pages.stored_run import StoredRun
 from crwn_avalanche.report import geometry
@@ -35,8 +35,10 @@ def comparison_page(folder: Path, files: dict[str, bytes]) -> Page:
     header, body = table_cells(rows)
     finished = [row for row in rows if row.runs]
     runs = counted(sum(len(row.runs) for row in rows), "finished run")
-    subtitle = " ".join([f"{counted(len(rows), 'method')} · {runs}.", protocol.caption(rows), *legend(rows)])
-    page = Page("Comparison", subtitle, warnings=list(protocol.cautions(rows)))
+    subtitle = " ".join(
+        [f"{counted(len(rows), 'method')} · {runs}.", conditions.caption(rows), *legend(rows)]
+    )
+    page = Page("Comparison", subtitle, warnings=list(conditions.cautions(rows)))
     page.table = [header, *body]
     if not finished:
         return page
@@ -91,7 +93,7 @@ def _accuracy(rows: list[Row], gallery: Gallery) -> Section:
         "A line sinks when old tasks are forgotten, or new ones are learned less well. A run that tested "
         "old tasks only at its end has no line in between."
     )
-    add("accuracy_curves", "Mean of the tasks so far", mean_so_far, guide)
+    add("accuracy_curves", "Accuracy on all tasks so far", seen_accuracy, guide)
     return section
 
 

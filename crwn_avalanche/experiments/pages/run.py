@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from crwn_avalanche._utils.text import counted, matrix_rows
+from crwn_avalanche._utils.text import counted, matrix_rows, percent
 from crwn_avalanche.experiments.compare.comparison import Row
 from crwn_avalanche.experiments.compare.conditions import ASPECTS, described
 from crwn_avalanche.experiments.pages import confusion
@@ -74,14 +74,9 @@ def published(results: Mapping[str, Any]) -> float | None:
     return None if results.get("published") is None else results["published"] / 100
 
 
-def mean_so_far(results: Mapping[str, Any]) -> np.ndarray:
-    """After each task, the mean over it and all before it; NaN unless all of them were measured.
-
-    In the class scenario each test image counts alike, and elsewhere each task.
-    """
-    sizes = results["test_sizes"] if results.get("scenario") == "class" else [1] * len(results["task_names"])
-    rows = enumerate(np.array(results["accuracy_matrix"], dtype=float), 1)
-    return np.array([np.average(row[:learned], weights=sizes[:learned]) for learned, row in rows])
+def seen_accuracy(results: Mapping[str, Any]) -> np.ndarray:
+    """Return the accuracy over all test examples so far, after each task; NaN where it was not measured."""
+    return np.array(results["seen_accuracy"], dtype=float)
 
 
 def cost_cards(key: str, rows: Sequence[Row], gallery: Gallery, more: str = "") -> list[Card]:
@@ -105,7 +100,7 @@ def classes_cards(rows: Sequence[Row], gallery: Gallery) -> list[Card]:
     rows = [row for row in rows if row.runs[0]["accuracy_matrix"]]
     if not rows:
         return []
-    curves = {row.name: np.mean([mean_so_far(run) for run in row.runs], 0) for row in rows}
+    curves = {row.name: np.mean([seen_accuracy(run) for run in row.runs], 0) for row in rows}
     seen = {row.name: row.runs[0]["classes_seen"] for row in rows}
     # The lines of good methods end close together, so the legend gives each one's last value.
     labels = {
@@ -132,11 +127,13 @@ def curves_card(
     title: str,
     guide: str,
     gallery: Gallery,
-    percent: bool = True,
+    is_accuracy: bool = True,
     task_names: Sequence[str] = (),
 ) -> Card:
-    shown: Any = {label: values * (100 if percent else 1) for label, values in curves.items()}
-    figure = figures.curves_figure(shown, title, "accuracy (%)" if percent else "loss", task_names=task_names)
+    shown: Any = {label: values * (100 if is_accuracy else 1) for label, values in curves.items()}
+    figure = figures.curves_figure(
+        shown, title, "accuracy (%)" if is_accuracy else "loss", task_names=task_names
+    )
     steps = range(max(map(len, curves.values())))
     rows = ([step + 1, *(v[step] if step < len(v) else None for v in curves.values())] for step in steps)
     return gallery.card(name, figure, [["task number", *curves], *rows], guide)
@@ -168,7 +165,7 @@ def _curves(run: StoredRun, gallery: Gallery) -> Card:
     curves = {
         "this task, when learned": run.accuracy.diagonal(),
         "this task, at the end": run.accuracy[-1, : len(run.accuracy)],
-        "mean of the tasks so far": mean_so_far(run.results),
+        "all tasks so far": seen_accuracy(run.results),
     }
     guide = (
         "The gap between a task's accuracy when it was learned and at the end is what it lost. Where "
@@ -188,7 +185,13 @@ def _loss(run: StoredRun, gallery: Gallery) -> list[Card]:
     names = run.results["task_names"]
     return [
         curves_card(
-            "train_loss", {"loss": losses}, "Training loss", guide, gallery, percent=False, task_names=names
+            "train_loss",
+            {"loss": losses},
+            "Training loss",
+            guide,
+            gallery,
+            is_accuracy=False,
+            task_names=names,
         )
     ]
 
@@ -200,14 +203,18 @@ def _tiles(results: Mapping[str, Any]) -> Iterator[Tile]:
 
     reference = published(results)
     by_class = results.get("scenario") == "class"
-    detail = "over all test images" if by_class else "mean over all tasks"
-    detail = detail if reference is None else f"published: {reference:.2%}"
+    detail = "over all test examples" if reference is None else f"published: {reference:.2%}"
     name = "Final accuracy" if results["complete"] else "Accuracy so far"
     yield tile(name, "final_accuracy", "{:.2%}".format, detail if results["complete"] else "not final")
+    if percent(results["mean_accuracy"]) != percent(results["final_accuracy"]):
+        yield tile("Mean of tasks", "mean_accuracy", "{:.2%}".format, "whatever their sizes")
     if by_class:
         yield tile("Incremental", "average_incremental_accuracy", "{:.2%}".format, "average over the steps")
     yield tile("Learning accuracy", "learning_accuracy", "{:.2%}".format, "right after each task")
-    yield tile("Forgetting", "forgetting", lambda value: f"{100 * value:.2f}", "points lost on old tasks")
+    if results["max_forgetting"] is None and results.get("backward_transfer") is not None:
+        yield tile("Backward transfer", "backward_transfer", percent, "points since a task was learned")
+    else:
+        yield tile("Max forgetting", "max_forgetting", percent, "points below an old task's best")
     if by_class:  # a replay buffer is no part of the model, so the model's own bytes would flatter it
         yield tile("Memory", "memory_bytes", figures.format_bytes, "all that is kept between tasks")
     else:
@@ -229,9 +236,13 @@ def _facts(results: Mapping[str, Any]) -> dict[str, str]:
     def listed(values: Mapping[str, Any]) -> str:
         return ", ".join(f"{name} {value}" for name, value in values.items())
 
+    backbone = results.get("backbone") or {}
+    network = {key: backbone[key] for key in ("digest", "revision", "library_version") if backbone.get(key)}
     facts = {
         "Data": f"{results['data']['name']}, fingerprint {results['data']['fingerprint']}",
-        **{aspect.replace("_", " ").capitalize(): described([{**results}], aspect) for aspect in ASPECTS},
+        **{aspect.replace("_", " ").capitalize(): described([results], aspect) for aspect in ASPECTS},
+        "Network": listed(network),
+        "Own code": listed(results["code"]),
         "Hardware": listed(results.get("hardware", {})),
         "Versions": listed(results.get("versions", {})),
     }

@@ -50,5 +50,5 @@ class EventLog:
             k: v if isinstance(v, bool | int | float) else printable(v) for k, v in config.flat().items()
         }
         # `add_hparams` would open a second run, and log these curves' last points again.
-        for summary in hparams(plain, {"accuracy/mean": 0, "forgetting": 0}):
+        for summary in hparams(plain, {"accuracy/seen": 0, "max_forgetting": 0}):
             self.writer._get_file_writer().add_summary(summary)

@@ -34,8 +34,8 @@ def results_of(run: "Run", complete: bool) -> dict[str, Any]:
         "strategy": config.strategy["name"],
         "model": config.model["name"],
         "seed": config.seed,
+        "code": run.code,
         **measured,
-        "final_accuracy": final_accuracy(run, measured),
         "accuracy_matrix": matrix,
         "confusion": run.progress.confusion,
         "train_loss": [losses.get(learned + 1) for learned in range(len(matrix))],
@@ -72,8 +72,7 @@ def results_of(run: "Run", complete: bool) -> dict[str, Any]:
 
 
 def final_accuracy(run: "Run", measured: dict[str, Any]) -> float | None:
-    """Only among all classes is the field's figure over all test images; elsewhere each task counts alike."""
-    return measured["final_accuracy" if run.model.catalog.protocol == "class" else "mean_accuracy"]
+    return measured["final_accuracy"]
 
 
 def _protocol(run: "Run") -> dict[str, Any]:
@@ -85,7 +84,7 @@ def _protocol(run: "Run") -> dict[str, Any]:
         "scenario_enforced": run.model.catalog.scenario is not None,
         "class_order": None if data.class_order is None else list(data.class_order),
         "classes_seen": [len(so_far) for so_far in seen],
-        "test_sizes": [len(task) for task in getattr(data, run.config.split)],
+        "test_sizes": run.test_sizes,
         "backbone": None if run.model.backbone is None else _backbone(run.model.backbone),
         "budget": None
         if isinstance(run.model, Solvable)
@@ -100,6 +99,7 @@ def _backbone(backbone: Any) -> dict[str, Any]:
         "name": backbone.name,
         "size": None if view is None else list(view.shape[1:]),
         "precision": backbone.precision,
+        "output": "pooled" if len(backbone.widths) == 1 else "blocks",
     }
 
 

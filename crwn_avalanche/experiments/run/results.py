@@ -1,4 +1,4 @@
-"""``results.json`` and ``accuracy.csv``."""
+"""Reading and writing ``results.json`` and ``accuracy.csv``."""
 
 import codecs
 import contextlib
@@ -9,10 +9,11 @@ from pathlib import Path
 from typing import Any
 
 from crwn_avalanche._utils.text import csv_bytes, matrix_rows
+from crwn_avalanche.experiments.run.older_results import upgraded
 from crwn_avalanche.storage.files import read_json, unless_damaged, write_atomically, write_json
 
 FORMAT_VERSION = 1
-_NUMBER_KEYS = "published|forgetting|_(accuracy|transfer|task|bytes|seconds)$"
+_NUMBER_KEYS = "published|forgetting|(?<!seen)_(accuracy|transfer|task|bytes|seconds)$"
 
 
 def read_results(folder: Path) -> dict[str, Any]:
@@ -22,15 +23,15 @@ def read_results(folder: Path) -> dict[str, Any]:
         missing |= {"name", "fingerprint", "tasks", "split"} - set(results["data"])
         if missing or any(len(row) != len(results["task_names"]) for row in results["accuracy_matrix"]):
             raise ValueError(f"it lacks {', '.join(sorted(missing)) or 'part of the accuracy matrix'}")
+        results = upgraded(results, folder)
         figures = [value for key, value in results.items() if re.search(_NUMBER_KEYS, key)]
-        math.fsum(
-            value or 0 for row in (figures, *results["accuracy_matrix"]) for value in row
-        )  # all numbers?
-    return {"final_accuracy": results["mean_accuracy"], **results}  # which is all that older results have
+        rows = figures, results["seen_accuracy"], *results["accuracy_matrix"]
+        math.fsum(value or 0 for row in rows for value in row)  # fails unless all are numbers
+    return results
 
 
 def learned_from(results: dict[str, Any]) -> tuple[list[str], str]:
-    """The names of the tasks that a run has learned, and their fingerprint."""
+    """Return the names of the tasks that a run has learned, and their fingerprint."""
     return results["task_names"][: len(results["accuracy_matrix"])], results["data"]["fingerprint"]
 
 

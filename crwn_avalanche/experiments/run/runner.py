@@ -48,6 +48,7 @@ class _Progress:
     encode_seconds: float = 0.0
     evaluations: int = 0
     confusion: dict[str, Any] | None = None
+    code: dict[str, str] = dataclasses.field(default_factory=dict)
     event_sizes: dict[str, int] = dataclasses.field(default_factory=dict)
 
 
@@ -56,6 +57,9 @@ class Run:
 
     Args:
         continues: The folder of a run whose defaults to keep, if it holds one.
+
+    Attributes:
+        code: By name, a digest of each of the user's own classes and functions that the config names.
     """
 
     def __init__(self, config: Config, continues: Path | None = None) -> None:
@@ -65,7 +69,8 @@ class Run:
         self.model = build.build_model(config, self.benchmark)
         self.config = build.with_recipe(config, self.model)
         self.tasks = self.benchmark.n_experiences
-        self.progress = _Progress()
+        self.code = sections.own_code(self.config)
+        self.progress = _Progress(code=self.code)
         self.events: EventLog | None = None
         self.figures: GeometryPlugin | None = None
 
@@ -96,6 +101,17 @@ class Run:
         old |= {key: new[key] for key in (*_FREE, *free, *moved)}
         if changed := differences(old, new):
             raise OtherExperiment(f"{folder} holds a run with another config: {'; '.join(changed)}")
+        try:
+            code = read_results(folder)["code"]
+        except CRWNError:  # without readable results nothing is averaged, and resuming checks the checkpoint
+            return
+        self._check_code(code, folder)
+
+    def _check_code(self, stored: dict[str, str], folder: Path) -> None:
+        if edited := [name for name, digest in stored.items() if self.code.get(name) != digest]:
+            raise OtherExperiment(
+                f"{folder} holds a run from before an edit of the code of {', '.join(edited)}"
+            )
 
     def check_data(self, fingerprint: str, task_names: list[str], folder: Path) -> None:
         """Refuse to continue a run that has learned these tasks, unless our stream begins with them."""
@@ -138,6 +154,9 @@ class Run:
 
     def _resume(self) -> None:
         self.progress = _Progress(**self.strategy._resume(self.folder))
+        self._check_code(self.progress.code, self.folder)
+        self.progress.code = self.code
+        self.metrics.sizes = dict(enumerate(self.test_sizes))  # checkpoints of 0.1 lack them
         self.check_data(self.progress.fingerprint, self.progress.task_names, self.folder)
         if self.joint and self.metrics.learned < self.tasks:
             raise CRWNError("a jointly trained run cannot be extended: start a new one with all the tasks")
@@ -156,6 +175,10 @@ class Run:
                 "This is a sample of MNIST (6,000 training and 1,000 test digits), so accuracy is lower than "
                 f"on all of it. For that: {whole}"
             )
+
+    @property
+    def test_sizes(self) -> list[int]:
+        return [len(task) for task in getattr(self.benchmark.data, self.config.split)]
 
     @property
     def joint(self) -> bool:
