@@ -17,6 +17,8 @@ pytest_plugins = ["economies"]
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=20, database=None)
 settings.load_profile("seeded")
 torch.set_num_threads(1)
+# A worker imports the libraries again, so commands use workers only where a test asks for them with --jobs.
+os.environ["LOKY_MAX_CPU_COUNT"] = "1"
 
 
 def pytest_xdist_auto_num_workers(config):

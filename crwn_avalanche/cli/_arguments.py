@@ -22,7 +22,7 @@ class Stopped(Exception):
 
 
 def add_run_arguments(parser: ArgumentParser, *own_flags: str) -> None:
-    """Every flag but these and ``own_flags`` sets a config key, and arrives in ``args.overrides``."""
+    """Add the flags of a command that trains. Any flag beyond these and ``own_flags`` sets a config key."""
     parser.epilog = (
         "Any config key is a flag too, as in --recipe.lr 1e-3. `crwn list` shows the shipped configs."
     )
@@ -36,13 +36,14 @@ def add_run_arguments(parser: ArgumentParser, *own_flags: str) -> None:
 
 
 def add_search_arguments(parser: ArgumentParser) -> tuple[str, ...]:
-    """Those that ``tune`` and ``compare`` share. Returns their flags."""
+    """Add the flags that ``tune`` and ``compare`` share, and return their names."""
     parser.add_argument(
         "--jobs", type=int, metavar="N", help="how many at once (default: as the cores and memory allow)"
     )
+    parser.add_argument("--scheduler", metavar="ADDRESS", help="run on the Dask cluster at tcp://HOST:PORT")
     parser.add_argument("--trial_tasks", type=int, metavar="N", help="trials learn only the first N tasks")
     parser.add_argument("--no_pruning", action="store_true", help="let every trial run to its end")
-    return "--jobs", "--trial_tasks", "--no_pruning"
+    return "--jobs", "--scheduler", "--trial_tasks", "--no_pruning"
 
 
 def check_search(args: Namespace, flag: str, trials: int | None) -> None:
@@ -54,7 +55,7 @@ def check_search(args: Namespace, flag: str, trials: int | None) -> None:
 
 
 def split_overrides(argv: Sequence[str], own_flags: Collection[str]) -> tuple[list[str], dict[str, str]]:
-    """The words for the parser, and the config keys, which are checked with the config."""
+    """Split the command line into the words for the parser and the values of config keys."""
     rest, overrides, words = [], {}, iter(argv)
     for word in words:
         flag, equals, value = word.partition("=")

@@ -1,4 +1,4 @@
-"""What a command says besides its results: each warning as one line, and nothing of the libraries' inner life."""
+"""Showing each warning once, as one line, and hiding the libraries' notices."""
 
 import contextlib
 import logging
@@ -12,7 +12,7 @@ from typing import Any
 from crwn_avalanche._utils.errors import CRWNWarning
 from crwn_avalanche._utils.text import printable
 
-# These address the programmer who calls them, so the user of a command can mend nothing that they warn of.
+# These address the programmer who calls them, so the user of a command can fix nothing that they warn of.
 _LIBRARIES = ("avalanche", "lightning", "torchmetrics", "huggingface_hub", "transformers", "timm")
 # Lightning resets its top loggers when it is imported, but not these, which announce devices and processes.
 _LOGGERS = ("lightning.fabric.utilities", "lightning.pytorch.utilities")
@@ -21,7 +21,7 @@ _HUB_SETTINGS = {"HF_HUB_VERBOSITY": "error", "HF_HUB_DISABLE_PROGRESS_BARS": "1
 
 @contextlib.contextmanager
 def plain_notices(speaks: Callable[[], bool]) -> Iterator[None]:
-    """``speaks`` says whether this process is the one that prints. ``PYTHONWARNINGS`` or ``-W`` hides nothing."""
+    """Print warnings as single lines, if ``speaks()``. With ``PYTHONWARNINGS`` or ``-W``, none is hidden."""
     said: set[str] = set()
 
     def show(

@@ -39,7 +39,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def _make_restartable() -> None:
-    """Lightning starts its other processes with ``python -m`` and the name of the main module, if it has one.
+    """Give the main module a name under which Lightning can start its other processes with ``python -m``.
 
     On Windows ``crwn.exe`` is a zip archive, whose main module is called ``__main__`` and cannot be found again.
     """
@@ -49,7 +49,10 @@ def _make_restartable() -> None:
 
 
 def _reporting_errors(argv: list[str]) -> int:
-    """SIGTERM acts like Ctrl-C. Stopping at any point is safe, since every file is replaced atomically."""
+    """Run the command and return its exit status. An error or a stop prints one line.
+
+    SIGTERM acts like Ctrl-C. Stopping at any point is safe, since every file is replaced atomically.
+    """
     signals: list[int] = [signal.SIGINT]
 
     def interrupt(number: int, frame: Any) -> None:
@@ -101,12 +104,15 @@ def parse(argv: list[str]) -> argparse.Namespace:
 
 
 def _speaks() -> bool:
-    """On each machine, one process speaks for all."""
+    """Return whether this process is the one that prints on its machine."""
     return _local_rank() in (None, "0")
 
 
 def _local_rank() -> str | None:
-    """None for a process that runs alone. SLURM also numbers tasks that have nothing to do with each other."""
+    """Return this process's rank on its machine, or None if it runs alone.
+
+    SLURM's number counts only in a process group, since SLURM also numbers tasks that are unrelated.
+    """
     distributed = sys.modules.get("torch.distributed")
     joined = distributed is not None and distributed.is_available() and distributed.is_initialized()
     return os.environ.get("LOCAL_RANK", os.environ.get("SLURM_LOCALID") if joined else None)

@@ -6,10 +6,10 @@ from argparse import ArgumentParser, Namespace
 from pathlib import Path
 
 from crwn_avalanche._utils.errors import CRWNError
+from crwn_avalanche._utils.imports import gc_paused
 from crwn_avalanche.cli._arguments import Stopped, add_run_arguments, add_search_arguments, check_search
 from crwn_avalanche.experiments.compare.comparison import Method
 from crwn_avalanche.experiments.config.config import find_configs, read_config
-from crwn_avalanche.experiments.jobs import Pool
 
 _MOST_ROWS = 10_000
 
@@ -46,13 +46,15 @@ def execute(args: Namespace) -> int:
     elif args.trial_tasks is not None or args.no_pruning:
         raise CRWNError("--trial_tasks and --no_pruning are for the trials of --tune, which is not given")
     search = args.tune and {"trials": args.tune, "tasks": args.trial_tasks, "prune": not args.no_pruning}
-    pool = Pool(args.jobs)
+    folder = args.out or Path("runs", "comparison")
     try:
-        from crwn_avalanche.experiments.compare.compare import compare
+        from crwn_avalanche.cli._pool import open_pool  # joblib imports NumPy, which help can do without
 
-        return (
-            0 if compare(methods, args.out or Path("runs", "comparison"), pool, args.overwrite, search) else 1
-        )
+        with open_pool(args, [method.config for method in methods]) as pool:
+            with gc_paused():
+                from crwn_avalanche.experiments.compare.compare import compare
+
+            return 0 if compare(methods, folder, pool, args.overwrite, search) else 1
     except KeyboardInterrupt:
         raise Stopped("--resume") from None
 
@@ -65,7 +67,7 @@ def _combinations(sweeps: list[str], flags: dict[str, str]) -> list[dict[str, st
         if not (key and all(listed)):
             raise CRWNError(f"--sweep needs a key and its values, as in recipe.lr=0.1,0.3, not {sweep!r}")
         if key in ("seed", "name"):
-            raise CRWNError(f"{key} cannot be swept" + ": use --seeds" * (key == "seed"))
+            raise CRWNError("seed cannot be swept: use --seeds" if key == "seed" else "name cannot be swept")
         if key in values or key in flags:
             raise CRWNError(f"{key} is swept, and so cannot be given a second time")
         values[key] = list(dict.fromkeys(listed))
@@ -75,7 +77,7 @@ def _combinations(sweeps: list[str], flags: dict[str, str]) -> list[dict[str, st
 
 
 def _split(text: str) -> list[str]:
-    """At the commas outside brackets, so that a value may be a list."""
+    """Split at the commas outside brackets, so that a value may be a list."""
     values = [""]
     for sign in text:
         is_inside = sum(map(values[-1].count, "[{")) > sum(map(values[-1].count, "]}"))

@@ -43,7 +43,10 @@ def execute(args: Namespace) -> None:
         run = Run(config, folder if args.resume else None)
         results = run.execute(folder, resume=args.resume, overwrite=args.overwrite)
     except KeyboardInterrupt:
-        raise Stopped(*([] if out else ["--out", str(folder)]), *["--resume"] * holds_run(folder)) from None
+        flags = [] if out else ["--out", str(folder)]
+        if holds_run(folder):
+            flags.append("--resume")
+        raise Stopped(*flags) from None
     if results is not None:
         print_results(results)
         if config.report:

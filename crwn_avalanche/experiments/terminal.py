@@ -1,4 +1,4 @@
-"""What commands show in the terminal. Names are never read as markup or as control sequences."""
+"""Lines, tables and progress bars for the terminal. Names are never read as markup or as control sequences."""
 
 import contextlib
 import datetime
@@ -14,11 +14,12 @@ from crwn_avalanche._utils.text import amount, counted, percent, printable
 
 
 def say(*lines: object) -> None:
-    print(*map(printable, lines), sep="\n", flush=True)
+    """Print these lines with one write, so that those of two threads never mix."""
+    print("".join(f"{printable(line)}\n" for line in lines), end="", flush=True)
 
 
 def print_table(header: Sequence[str], rows: Iterable[Sequence[str]], texts: int = 1, **style: Any) -> None:
-    """The first ``texts`` columns are set to the left, and the others to the right."""
+    """Print a table whose first ``texts`` columns are aligned left, and the others right."""
     columns = (Column(title, justify="left" if i < texts else "right") for i, title in enumerate(header))
     table = Table(*columns, **style)
     for row in rows:
@@ -28,7 +29,7 @@ def print_table(header: Sequence[str], rows: Iterable[Sequence[str]], texts: int
 
 @contextlib.contextmanager
 def progress_bar(name: str, tasks: int, done: int) -> Iterator[Callable[[int, float, float | None], None]]:
-    """Yields what to call with the tasks done, the seconds left and the last task's accuracy."""
+    """Show a run's progress. Yields a function of the tasks done, the seconds left and the last accuracy."""
     console = Console()
     columns = TextColumn("{task.description}", markup=False), BarColumn(), TimeElapsedColumn()
     status = TextColumn("{task.fields[status]}")
@@ -60,7 +61,8 @@ def print_results(results: dict[str, Any]) -> None:
         ("mean accuracy, %", percent(results["mean_accuracy"])),
         ("average incremental, %", percent(results["average_incremental_accuracy"])),
         ("learning accuracy, %", percent(results["learning_accuracy"])),
-        ("forgetting, points", percent(results["forgetting"])),
+        ("max forgetting, points", percent(results["max_forgetting"])),
+        ("backward transfer, points", percent(results["backward_transfer"])),
         *([("published, %", f"{results['published']:.2f}")] if results["published"] else []),
         *(by_task if results["bytes_per_task"] else []),
         ("memory, bytes", amount(results["memory_bytes"])),

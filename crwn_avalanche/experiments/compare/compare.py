@@ -1,4 +1,4 @@
-"""Several configs over several seeds."""
+"""Running a comparison: several configs, each with several seeds."""
 
 import contextlib
 import dataclasses
@@ -17,7 +17,7 @@ from crwn_avalanche.experiments.compare.comparison import Method, summarize
 from crwn_avalanche.experiments.compare.entries import Entries
 from crwn_avalanche.experiments.config.config import Config, write_config
 from crwn_avalanche.experiments.config.sections import complete
-from crwn_avalanche.experiments.jobs import Job, Pool
+from crwn_avalanche.experiments.jobs.pool import Job, Pool, takes_any_device
 from crwn_avalanche.experiments.run.folder import check_free, clear, locked
 from crwn_avalanche.experiments.run.outputs import inside, own_outputs, write_outputs
 from crwn_avalanche.experiments.run.results import learned_from, read_results
@@ -33,7 +33,7 @@ def compare(
     overwrite: bool = False,
     search: dict[str, Any] | None = None,
 ) -> bool:
-    """Run what is not complete yet, and write the table of all that the folder holds. True if none failed.
+    """Run what is not complete yet, write the table of all that the folder holds, and return whether none failed.
 
     Args:
         search: To tune each method first, the ``trials``, ``tasks`` and ``prune`` of its ``Tuning``.
@@ -48,7 +48,7 @@ def compare(
         for method in methods:
             try:
                 complete(method.config)
-            except CRWNError as error:  # said now, while there is still time to stop and mend it
+            except CRWNError as error:  # said now, while there is still time to stop and fix it
                 say(f"{method.config.name} will fail: {error}")
         try:
             if search:
@@ -67,7 +67,7 @@ def compare(
 def _tuned(
     methods: Sequence[Method], entries: Entries, pool: Pool, overwrite: bool, search: dict[str, Any]
 ) -> list[Method]:
-    """Each method with the best values of its search, which lies beside its seeds. Without those that failed."""
+    """Tune the methods, and return each with its best values. Those whose search failed are left out."""
     from crwn_avalanche.experiments.tune.tuning import Tuning, tuned  # Optuna is an extra
 
     rows, tunings, jobs = [], {}, []
@@ -82,7 +82,7 @@ def _tuned(
             config=method.config,
             folder=inside(home, "search"),
             held=tuple(method.swept),
-            restart="if other" * overwrite,
+            restart="if other" if overwrite else "never",
             order=place,
             **search,
         )
@@ -128,7 +128,8 @@ class _Row:
         if not (overwrite and any(self.folders[seed].exists() for seed in seeds)):
             return list(self._runs())
         work = functools.partial(_clear, first, self.folders, seeds)
-        return [Job(config=first, order=(self.place, -1), work=work, done=self._cleared, trains=False)]
+        # Before any run, so that a stopped command can be continued without --overwrite.
+        return [Job(config=first, order=(-1, self.place), work=work, done=self._cleared, trains=False)]
 
     def _runs(self) -> Iterator[Job]:
         for number, config in enumerate(self.method.runs()):
@@ -157,7 +158,7 @@ class _Row:
 
 
 def _checked(config: Config, row: dict[int, Path], replaced: Sequence[int] = ()) -> tuple[Run, bool]:
-    """The run, if it fits the other seeds in ``row``, and whether it has results to go on from."""
+    """Build the run, check that it fits the other seeds in ``row``, and say whether it has results already."""
     folder = row[config.seed]
     kept = [
         other for seed, other in row.items() if seed not in replaced and (other / "results.json").exists()
@@ -171,7 +172,7 @@ def _checked(config: Config, row: dict[int, Path], replaced: Sequence[int] = ())
 
 
 def _clear(config: Config, row: dict[int, Path], replaced: list[int]) -> None:
-    """All at once, so that a row never mixes two configs, and only for a config that can take their place."""
+    """Remove these seeds' runs if ``config`` can replace them: all at once, so that no row mixes two configs."""
     _checked(config, row, replaced)
     for seed in replaced:
         if row[seed].exists():
@@ -180,7 +181,9 @@ def _clear(config: Config, row: dict[int, Path], replaced: list[int]) -> None:
 
 
 def _run(config: Config, row: dict[int, Path]) -> None:
-    """``row`` has the folder of each seed of this name."""
+    """Run or resume one seed. ``row`` has the folder of each seed of this name."""
+    if not ((home := row[config.seed].parents[1]) / "comparison.json").exists():
+        raise CRWNError(f"its worker does not see {home.absolute()}: choose an --out that all machines share")
     folder, (run, begun) = row[config.seed], _checked(config, row)
     if begun:
         results = read_results(folder)
@@ -189,14 +192,14 @@ def _run(config: Config, row: dict[int, Path]) -> None:
         if results["complete"] and len(learned) == run.tasks:
             say("already complete")
             return
-    if config.devices == 1 and config.num_nodes == 1:
+    if takes_any_device(config):
         run.execute(folder, resume=True, overwrite=not begun)
     else:
         _in_own_process(run.config, folder, "--resume" if begun else "--overwrite")
 
 
 def _in_own_process(config: Config, folder: Path, mode: str) -> None:
-    """Lightning starts its other ranks by running the command again, so that must be one run's command."""
+    """Start ``crwn run`` for a run on several devices, since Lightning starts each rank by repeating the command."""
     with tempfile.TemporaryDirectory() as scratch:
         write_config(config, Path(scratch))
         start = f"import sys; sys.path += {sys.path!r}; from crwn_avalanche.cli import main; sys.exit(main())"

@@ -43,7 +43,11 @@ class Cluster(Pool):
         self._address = address
         self._client.subscribe_topic(self._command.id, lambda event: show(event[1]))
         threads = sum(self._client.nthreads().values())
-        say(f"The cluster has {counted(threads, 'thread')}." if threads else "Waiting for the cluster's first worker.")
+        say(
+            f"The cluster has {counted(threads, 'thread')}."
+            if threads
+            else "Waiting for the cluster's first worker."
+        )
 
     def __exit__(self, *exception: object) -> None:
         self._client.close()

@@ -62,7 +62,9 @@ class Pool:
         if jobs is not None:
             check_int("--jobs", jobs)
         self._asked, self._stopped = jobs, threading.Event()
-        self._command = worker.Command(uuid.uuid4().hex, str(Path.cwd()), tuple(filter(os.path.isabs, sys.path)))
+        self._command = worker.Command(
+            uuid.uuid4().hex, str(Path.cwd()), tuple(filter(os.path.isabs, sys.path))
+        )
         self._fetched: set[str] = set()
 
     def __enter__(self) -> Self:
@@ -81,7 +83,9 @@ class Pool:
             return
         width = self.width([job.config for job in waiting], most)
         if (executor := self._executor(width)) is None:
-            while job := next(iter(self._take(waiting, (), 1)), None):
+            worker.stop_idle_workers()
+            while waiting:
+                (job,) = self._take(waiting, (), 1)
                 if job.title:
                     say(job.title)
                 waiting += self._finish(job, worker.outcome_of(job.work))

@@ -21,7 +21,7 @@ _MARKS: dict[str, dict[str, Any]] = {
 
 
 def trials_figure(search: Search) -> Figure:
-    """The accuracy of each trial against its number, and against its value for each key."""
+    """Plot the accuracy of each trial against its number, and against its value for each key."""
     trials, best = search.finished, search.best
     kinds = {name: [t for t in trials if name.startswith(t.state)] for name in _MARKS}
     kinds["best"] = [best] if best else []

@@ -1,4 +1,4 @@
-"""Which values to try next, and when to give a trial up.
+"""Sampling a trial's values, and the thresholds for pruning it.
 
 Both depend only on the seed and on the trials that a trial may know, which are all but the last few before it.
 So those few can run beside it, and a search takes one course with any number of jobs, stopped or not.
@@ -23,12 +23,12 @@ _MARGIN = 0.005  # of accuracy, so that noise does not prune a trial
 
 
 def known_to(number: int) -> int:
-    """How many trials must have ended before this one starts. Four run at once, and more in a long search."""
+    """Return how many trials must have ended before this one starts. Four run at once, and more in a long search."""
     return max(0, number - max(3, number // 4))
 
 
 def propose(space: Space, earlier: Sequence[Trial], seed: int) -> dict[str, Any] | None:
-    """Values that no ``earlier`` trial has. None if there seem to be none left."""
+    """Return values that no ``earlier`` trial has, or None if the space seems to be exhausted."""
     tried = [trial.values for trial in earlier]
     candidates = _spread(space, len(earlier))
     if len(earlier) >= _SPREAD_TRIALS:
@@ -37,7 +37,7 @@ def propose(space: Space, earlier: Sequence[Trial], seed: int) -> dict[str, Any]
 
 
 def _spread(space: Space, skipped: int) -> Iterator[dict[str, Any]]:
-    """Points that cover the space evenly, where a few random ones could leave whole decades out."""
+    """Yield Sobol points, which cover the space evenly where a few random ones could miss whole decades."""
     points = qmc.Sobol(len(space), scramble=False).fast_forward(1 + skipped)
     for _ in range(4096):
         shares = points.random(1)[0].tolist()
@@ -48,7 +48,11 @@ def _spread(space: Space, skipped: int) -> Iterator[dict[str, Any]]:
 
 
 def _promising(space: Space, earlier: Sequence[Trial], seed: int) -> Iterator[dict[str, Any]]:
-    """From Optuna's tree-structured Parzen estimator. Choices go by their places, as they may be lists."""
+    """Yield samples of Optuna's tree-structured Parzen estimator. Choices go by index, as they may be lists.
+
+    The study is built for each proposal. A lasting one would show the sampler whichever trials happen to have
+    ended, and could neither take back a repeated sample nor run a failed trial again.
+    """
     optuna.logging.set_verbosity(optuna.logging.WARNING)
     kinds = {key: _distribution(values) for key, values in space.items()}
     sampler = optuna.samplers.TPESampler(
@@ -85,7 +89,7 @@ def _distribution(values: Range | list[Any]) -> distributions.BaseDistribution:
 
 
 def _outcome(trial: Trial) -> dict[str, Any]:
-    """A failure counts as the worst score: Optuna would ignore it, and go on trying rates that diverge."""
+    """Describe a finished trial to Optuna. A failure counts as the worst score, or diverging rates would recur."""
     if trial.state == "pruned":
         return {"state": TrialState.PRUNED, "intermediate_values": dict(map(tuple, trial.scores))}
     if trial.state == "failed":
@@ -94,7 +98,7 @@ def _outcome(trial: Trial) -> dict[str, Any]:
 
 
 def pruning_bars(known: list[Trial]) -> dict[int, float]:
-    """By the number of tasks learned, the accuracy below which a trial is given up.
+    """Return the accuracy below which a trial is pruned, by the number of tasks learned.
 
     That is the median of the complete trials, unless the best of them was lower at that point: a method that
     forgets little often starts slowly. Optuna's pruners take a trial's best score so far, which on a stream is

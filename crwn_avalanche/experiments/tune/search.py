@@ -1,4 +1,4 @@
-"""``search.json``, and the table of its trials. Needs neither torch nor Optuna."""
+"""Reading and writing ``search.json``, and the table of its trials. Needs neither torch nor Optuna."""
 
 import dataclasses
 import json
@@ -14,11 +14,12 @@ from crwn_avalanche.storage.files import read_json, unless_damaged, write_json
 FORMAT_VERSION = 1
 FILE = "search.json"
 _STATES = ("waiting", "complete", "pruned", "failed")
+_MEASURES = ("final_accuracy", "mean_unless_class")
 
 
 @dataclasses.dataclass(kw_only=True)
 class Trial:
-    """One choice of values, and what came of it.
+    """One choice of values, and its outcome.
 
     Attributes:
         scores: Pairs of the tasks learned and the validation accuracy on them all.
@@ -33,7 +34,7 @@ class Trial:
 
     @property
     def accuracy(self) -> float | None:
-        """None unless it has learned all tasks."""
+        """The validation accuracy after the last task, or None unless the trial is complete."""
         return self.scores[-1][1] if self.state == "complete" else None
 
     @property
@@ -49,11 +50,15 @@ class Search:
 
     Attributes:
         experiment: What decides a trial's score besides its values: config keys, and the data's fingerprint.
+        code: The digests of the user's own code, as ``Run`` has them.
+        measure: ``final_accuracy``, or ``mean_unless_class``: outside the class scenario, the mean over tasks.
         wanted: The number of trials that was last asked for. Later ones are kept, but do not count.
     """
 
     name: str
     experiment: dict[str, Any]
+    code: dict[str, str]
+    measure: str = "final_accuracy"
     space: Space
     wanted: int
     trials: list[Trial] = dataclasses.field(default_factory=list)
@@ -68,7 +73,7 @@ class Search:
 
 
 def best_of(trials: list[Trial]) -> Trial | None:
-    """Of equals the first, so that a config's own values give way only to better ones."""
+    """Return the best complete trial: of equals the first, so that a config's own values win a tie."""
     complete = [trial for trial in trials if trial.state == "complete"]
     return max(complete, key=lambda trial: trial.accuracy or 0, default=None)
 
@@ -76,7 +81,7 @@ def best_of(trials: list[Trial]) -> Trial | None:
 def read_search(folder: Path) -> Search | None:
     if not (path := folder / FILE).exists():
         return None
-    document = read_json(path, FORMAT_VERSION)
+    document = upgraded(read_json(path, FORMAT_VERSION))
     with unless_damaged(path):
         try:
             space = read_space(document["space"])
@@ -90,8 +95,22 @@ def read_search(folder: Path) -> Search | None:
                 trial.state in _STATES and is_scored
             ):
                 raise ValueError(f"trial {number} does not fit the search")
-        experiment, wanted = dict(document["experiment"]), int(document["wanted"])
-        return Search(name=document["name"], experiment=experiment, space=space, wanted=wanted, trials=trials)
+        if document["measure"] not in _MEASURES:
+            raise ValueError(f"{document['measure']!r} is no measure")
+        return Search(
+            name=document["name"],
+            experiment=dict(document["experiment"]),
+            code=dict(document["code"]),
+            measure=document["measure"],
+            space=space,
+            wanted=int(document["wanted"]),
+            trials=trials,
+        )
+
+
+def upgraded(document: dict[str, Any]) -> dict[str, Any]:
+    """Add the keys that a search from before they were recorded lacks."""
+    return {"code": {}, "measure": "mean_unless_class", **document}
 
 
 def write_search(folder: Path, search: Search) -> None:
@@ -100,7 +119,7 @@ def write_search(folder: Path, search: Search) -> None:
 
 
 def shown(value: Any) -> str:
-    """A value as a config would spell it."""
+    """Return a value as a config would spell it."""
     return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
 
 
@@ -109,7 +128,7 @@ def settings(values: dict[str, Any]) -> str:
 
 
 def trial_cells(search: Search) -> tuple[list[str], list[list[str]]]:
-    """The header and the body. The first two columns are text."""
+    """Return the header and the body of the table of trials. The first two columns are text."""
     best = search.best
     body = [
         [

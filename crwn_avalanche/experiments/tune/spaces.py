@@ -1,4 +1,4 @@
-"""What is searched: the config's space, fitted to the method, or else the method's default one."""
+"""Search spaces: the config's own, checked against the method, or else the method's default."""
 
 from collections.abc import Collection, Iterator
 from typing import Any
@@ -30,7 +30,7 @@ _SETTINGS: dict[str, dict[str, Range | int]] = {
 
 
 def space_of(config: Config, completed: Config, held: Collection[str]) -> Space:
-    """The space to search, without the keys that are ``held`` at the config's values.
+    """Return the space to search, without the keys that are ``held`` at the config's values.
 
     Args:
         completed: ``config`` with its defaults written out.
@@ -65,7 +65,7 @@ def _around(value: float, factor: int) -> Range:
 
 
 def _fitted(config: Config, key: str, values: Range | list[Any], own: Any) -> Range | list[Any]:
-    """Refuses what no trial could take. Whole bounds mean whole numbers only for a key that takes no others."""
+    """Check a key's values against the method. Whole bounds mean whole numbers only if the key takes no others."""
 
     def taken(value: Any) -> Any:
         try:

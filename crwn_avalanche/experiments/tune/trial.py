@@ -1,4 +1,4 @@
-"""What a search asks of a worker. Nothing here evaluates on test data, or writes a file."""
+"""Planning a search and running its trials. Nothing here evaluates on test data, or writes a file."""
 
 import dataclasses
 import time
@@ -11,7 +11,6 @@ from crwn_avalanche.experiments.config.config import SECTIONS, Config, value_of
 from crwn_avalanche.experiments.config.sections import complete, named
 from crwn_avalanche.experiments.config.space import Space
 from crwn_avalanche.experiments.run import build
-from crwn_avalanche.experiments.run.measures import final_accuracy
 from crwn_avalanche.experiments.run.runner import Run
 from crwn_avalanche.experiments.tune.spaces import space_of
 
@@ -25,17 +24,19 @@ class Plan:
     Attributes:
         own: The config's own value for each key of the space.
         experiment: As ``Search`` stores it.
+        code: As ``Search`` stores it.
         data: What the trials are scored on, in words.
     """
 
     space: Space
     own: dict[str, Any]
     experiment: dict[str, Any]
+    code: dict[str, str]
     data: str
 
 
 def for_trials(config: Config, tasks: int | None) -> Config:
-    """The config on validation data and on one device, with at most so many ``tasks``."""
+    """Return the config on validation data and on one device, with at most so many ``tasks``."""
     data, given = complete(config).data, config.data
     if "validation_size" in parameters_of(named("data", data)[0]) and not data.get("validation_size"):
         given = {**given, "validation_size": _VALIDATION_SIZE}  # data that has such a split keeps its own
@@ -50,6 +51,7 @@ def for_trials(config: Config, tasks: int | None) -> Config:
 
 
 def plan(config: Config, held: Collection[str]) -> Plan:
+    """Build the config's data and model, and describe its search, without the keys that are ``held``."""
     run = Run(config)
     space, data = space_of(config, run.config, held), run.benchmark.data
     experiment = {
@@ -63,18 +65,24 @@ def plan(config: Config, held: Collection[str]) -> Plan:
         space,
         {key: value_of(run.config, key) for key in space},
         experiment,
+        run.code,
         f"{examples:,} validation examples of {data.name}",
     )
 
 
 def _without_paths(value: Any) -> Any:
-    """A project may move: its data is known by its fingerprint."""
+    """Hide a path, since a project may move and its data is known by its fingerprint."""
     return "a path" if isinstance(value, Location) else value
 
 
-def run_trial(config: Config, bars: dict[int, float]) -> dict[str, Any]:
-    """Learn the stream until the accuracy falls below its bar. Returns the fields of ``Trial`` that result."""
+def run_trial(config: Config, bars: dict[int, float], measure: str, code: dict[str, str]) -> dict[str, Any]:
+    """Learn the stream until the accuracy falls below its bar, and return the fields of ``Trial`` that result.
+
+    ``measure`` and ``code`` are those of the search.
+    """
     start, run = time.perf_counter(), Run(config)
+    if edited := [name for name, digest in code.items() if run.code.get(name, digest) != digest]:
+        raise CRWNError(f"the code of {', '.join(edited)} is not what the search began with")
     strategy = build.build_strategy(run.config, run.model)
     (metrics,) = strategy.evaluator.metrics
     stops = [run.tasks] if getattr(strategy, "joint", False) else range(1, run.tasks + 1)
@@ -83,7 +91,8 @@ def run_trial(config: Config, bars: dict[int, float]) -> dict[str, Any]:
         strategy.train(run.benchmark.train_stream[learned - 1])
         if learned in checks(run.tasks):
             strategy.eval(run.benchmark.streams["valid"][:learned])
-            if (score := final_accuracy(run, metrics.result())) is None:
+            by_task = measure == "mean_unless_class" and run.model.catalog.protocol != "class"
+            if (score := metrics.result()["mean_accuracy" if by_task else "final_accuracy"]) is None:
                 raise CRWNError("the validation data does not cover every task")
             scores.append([learned, score])
             if score < bars.get(learned, 0):
@@ -93,7 +102,7 @@ def run_trial(config: Config, bars: dict[int, float]) -> dict[str, Any]:
 
 
 def checks(tasks: int) -> set[int]:
-    """After how many tasks a trial is scored: all, a half, a quarter and an eighth, but never one of several.
+    """Return the numbers of tasks after which a trial is scored: all, a half, a quarter and an eighth, at least two.
 
     One task cannot show forgetting, and halving keeps the cost of evaluation linear in the tasks.
     """

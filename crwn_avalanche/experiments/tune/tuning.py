@@ -1,17 +1,17 @@
-"""One config's search, from its folder to its best config."""
+"""Running one config's search, and writing its best config."""
 
 import dataclasses
 import functools
 from collections.abc import Collection, Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from crwn_avalanche._utils.errors import CRWNError, differences
 from crwn_avalanche._utils.text import counted, percent
 from crwn_avalanche.experiments.config.config import Config, config_text, with_values
 from crwn_avalanche.experiments.config.sections import complete, former_keys
 from crwn_avalanche.experiments.config.space import Range, plain_space
-from crwn_avalanche.experiments.jobs import Job, Pool
+from crwn_avalanche.experiments.jobs.pool import Job, Pool
 from crwn_avalanche.experiments.run.folder import check_free, locked
 from crwn_avalanche.experiments.run.outputs import own_outputs, write_outputs
 from crwn_avalanche.experiments.run.runner import OtherExperiment
@@ -37,7 +37,7 @@ class Tuning:
         trials: How many in all. By default what the folder's search was asked for, or ``TRIALS``.
         tasks: Trials learn only so many of the first tasks.
         held: Keys that keep the config's value, although the space has them.
-        restart: ``always``, or ``if other`` to replace only a search that this one cannot continue.
+        restart: When to replace the folder's search. ``if other`` replaces only one that cannot be continued.
         order: Its place among several searches.
         error: Why the search could not begin.
     """
@@ -48,25 +48,21 @@ class Tuning:
     tasks: int | None = None
     prune: bool = True
     held: Collection[str] = ()
-    restart: str = ""
+    restart: Literal["never", "if other", "always"] = "never"
     order: int = 0
     error: CRWNError | None = None
 
     def first_jobs(self) -> list[Job]:
-        self._before = stored.read_search(self.folder)
-        if self._before is None:
+        """Check the folder, and return the job that plans the search. The trials follow from it."""
+        before = stored.read_search(self.folder)
+        if before is None:
             check_free(self.folder)
         own_outputs(self.folder, _OUTPUTS)
-        try:
-            self._base = for_trials(self.config, self.tasks)
-        except CRWNError as error:
-            self.error = error
-            return []
-        work = functools.partial(plan, self._base, self.held)
-        return [Job(config=self._base, order=(self.order, -1), work=work, done=self._begin, trains=False)]
+        self._given, self._before = self.config, None if self.restart == "always" else before
+        return self._planning()
 
     def finish(self) -> Trial:
-        """Write the plot, once all jobs are done. Returns the best trial."""
+        """Write the plot and return the best trial, once all jobs are done."""
         if self.error:
             raise self.error
         write_outputs(self.folder, {"trials.png": style.render(trials_figure(self.search), "png")})
@@ -88,6 +84,17 @@ class Tuning:
                 )
         return best
 
+    def _planning(self) -> list[Job]:
+        try:
+            if self._before:
+                self.config = _as_begun(self.config, self._before)
+            self._base = for_trials(self.config, self.tasks)
+        except CRWNError as error:
+            self.error = error
+            return []
+        work = functools.partial(plan, self._base, self.held)
+        return [Job(config=self._base, order=(self.order, -1), work=work, done=self._begin, trains=False)]
+
     def _begin(self, planned: Plan | CRWNError) -> Iterator[Job]:
         if isinstance(planned, CRWNError) or not planned.space:
             nothing = (
@@ -95,40 +102,45 @@ class Tuning:
             )
             self.error = planned if isinstance(planned, CRWNError) else CRWNError(nothing)
             return
-        self._plan, self.search = planned, self._continued(planned)
+        if self._before and (changed := self._changes(self._before, planned)):
+            if self.restart == "never":
+                raise OtherExperiment(
+                    f"{self.folder} holds another search: {'; '.join(changed)}. Choose another --out, or "
+                    "replace it with --overwrite."
+                )
+            self.config, self._before = self._given, None
+            yield from self._planning()
+            return
+        self._plan, self.search = planned, self._opened(planned)
         for trial in self.search.trials[: self.search.wanted]:
             if trial.state == "failed":  # its cause may be gone
                 trial.state, trial.error = "waiting", None
         self._started: set[int] = set()
         self._write()
-        done = len(self.search.finished)
+        done = f", {len(self.search.finished)} of them done already" if self.search.finished else ""
         say(
-            f"{self.config.name}: {counted(self.search.wanted, 'trial')} of {', '.join(self.search.space)}"
-            + f", {done} of them done already" * bool(done)
+            f"{self.config.name}: {counted(self.search.wanted, 'trial')} of {', '.join(self.search.space)}{done}"
         )
         yield from self._next_jobs()
 
-    def _continued(self, planned: Plan) -> Search:
-        before, name = None if self.restart == "always" else self._before, self.config.name
-        if before is not None:
-            old = former_keys(complete(self._base), before.experiment) | before.experiment
-            changed = differences(
-                {k: v for k, v in old.items() if k in planned.experiment}, planned.experiment
-            )
-            if self.config.search or before.space.keys() != planned.space.keys():  # a default may have moved
-                changed += differences(plain_space(before.space), plain_space(planned.space), "search")
-            if not changed:
-                return dataclasses.replace(before, name=name, wanted=self.trials or before.wanted)
-            if not self.restart:
-                raise OtherExperiment(
-                    f"{self.folder} holds another search: {'; '.join(changed)}. Choose another --out, or "
-                    "replace it with --overwrite."
-                )
+    def _changes(self, before: Search, planned: Plan) -> list[str]:
+        """Return a phrase for each difference that keeps this search from continuing the stored one."""
+        old = former_keys(complete(self._base), before.experiment) | before.experiment
+        changed = differences({k: v for k, v in old.items() if k in planned.experiment}, planned.experiment)
+        if self.config.search or before.space.keys() != planned.space.keys():  # a default may have moved
+            changed += differences(plain_space(before.space), plain_space(planned.space), "search")
+        edited = [name for name, digest in before.code.items() if planned.code.get(name, digest) != digest]
+        return changed + [f"the code of {name} has been edited" for name in edited]
+
+    def _opened(self, planned: Plan) -> Search:
+        """Return the search to continue, or else remove the outputs of any other and return a new one."""
+        name, code = self.config.name, planned.code
+        if before := self._before:
+            return dataclasses.replace(before, name=name, code=code, wanted=self.trials or before.wanted)
         for output in own_outputs(self.folder).keys() & _OUTPUTS:
             (self.folder / output).unlink()
-        return Search(
-            name=name, experiment=planned.experiment, space=planned.space, wanted=self.trials or TRIALS
-        )
+        wanted = self.trials or TRIALS
+        return Search(name=name, experiment=planned.experiment, code=code, space=planned.space, wanted=wanted)
 
     def _next_jobs(self) -> Iterator[Job]:
         trials = self.search.trials
@@ -144,12 +156,13 @@ class Tuning:
                 trials.append(Trial(number=number, values=values))
             self._started.add(number)
             config = with_values(self._base, trials[number].values)
-            work = functools.partial(run_trial, config, sampling.pruning_bars(known) if self.prune else {})
+            bars = sampling.pruning_bars(known) if self.prune else {}
+            work = functools.partial(run_trial, config, bars, self.search.measure, self.search.code)
             done = functools.partial(self._record, number)
             yield Job(config=config, order=(self.order, number), work=work, done=done)
 
     def _propose(self) -> dict[str, Any] | None:
-        """The config itself goes first, unless the user's own space leaves it out."""
+        """Return the next trial's values. The config's own go first, unless the user's space leaves them out."""
         space, own = self.search.space, self._plan.own
         if not self.search.trials and (not self.config.search or all(own[k] in space[k] for k in space)):
             return own
@@ -173,8 +186,16 @@ class Tuning:
         write_outputs(self.folder, files)
 
 
+def _as_begun(config: Config, search: Search) -> Config:
+    """Give each argument that is newer than the search its former value, unless the config sets it."""
+    completed, given = complete(config), config.flat()
+    former = former_keys(completed, search.experiment)
+    settable = [key for key in former if key in completed.flat() or key.startswith("recipe.")]
+    return with_values(config, {key: former[key] for key in settable if key not in given})
+
+
 def tuned(config: Config, values: dict[str, Any]) -> Config:
-    """The config with these values, under a name of its own, so that both can stand in one table."""
+    """Return the config with these values, under a name of its own, so that both can stand in one table."""
     changes: dict[str, Any] = {"search": {}, "published": None, "published_deviation": None}
     return dataclasses.replace(with_values(config, values), name=f"{config.name}-tuned", **changes)
 
