@@ -2,14 +2,12 @@
 
 import math
 from collections.abc import Iterator, Sized
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, closing, contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
 
 import torch
-from google.protobuf import text_format  # type: ignore[import-untyped]
 from matplotlib.figure import Figure
-from tensorboard.plugins.projector import ProjectorConfig
 from torch import nn
 from torch.utils.tensorboard import SummaryWriter
 
@@ -23,14 +21,14 @@ from crwn_avalanche.analysis.examples import by_task, training_data
 from crwn_avalanche.data.tasks import TaskStream
 from crwn_avalanche.models.base import ContinualModel
 from crwn_avalanche.report import choices, geometry, style
-from crwn_avalanche.report.event_writer import open_writer
+from crwn_avalanche.report.event_writer import EventWriter, keeping_embeddings
 
 _DRAWINGS = 4
 _PROJECTOR_NUMBERS = 100_000
 
 
 class Board:
-    """Decides when to draw, and draws. Steps count the experiences learned, from 1."""
+    """Draws the geometry of a model into TensorBoard when it is due. Steps count the experiences learned, from 1."""
 
     def __init__(self, writer: Any, every: int | None) -> None:
         if not (writer is None or isinstance(writer, str | Path) or hasattr(writer, "add_image")):
@@ -64,19 +62,19 @@ class Board:
         with ExitStack() as cleanup, using_threads(1):
             writer = fallback if self.writer is None else self.writer
             if isinstance(writer, str | Path):  # opened only now, so that other ranks write no event file
-                writer = cleanup.enter_context(open_writer(user_path(writer)))
+                writer = cleanup.enter_context(closing(EventWriter(user_path(writer))))
             with self._or_say_why(writer, "model", step):
                 self._draw(writer, views.continual(model), data, step, whole)
             writer.flush()
 
     def _due(self, step: int, total: int | None) -> bool:
-        """Four times a stream. If its end is unknown: the first four times, then at each power of two."""
+        """Return whether to draw: four times a stream or, if its end is unknown, at 1 to 4 and each power of two."""
         if every := self.every or (total and math.ceil(total / _DRAWINGS)):
             return step == total or step % every == 0
         return step <= _DRAWINGS or step.bit_count() == 1
 
     def _draw(self, writer: Any, model: ContinualModel, data: Any, step: int, whole: bool) -> None:
-        """Unless ``whole``, leave out what needs data, which costs most."""
+        """Draw the contexts and, if ``whole``, the more expensive figures that need data."""
         with self._or_say_why(writer, "contexts", step):
             self._contexts(writer, model, step, whole)
         if whole:
@@ -100,8 +98,9 @@ class Board:
             points = coordinates(matrix.cosines)
         # A tab or a line break would shift the rows of its metadata file, and it skips blank rows.
         names = [style.one_line(name).strip() or "(no name)" for name in matrix.names]
-        _keep_earlier_embeddings(writer, step)
-        writer.add_embedding(points, metadata=names, tag="contexts", global_step=step)
+        has_folder = isinstance(writer, SummaryWriter | EventWriter)
+        with keeping_embeddings(Path(writer.get_logdir())) if has_folder else nullcontext():
+            writer.add_embedding(points, metadata=names, tag="contexts", global_step=step)
 
     def _similarities(
         self, writer: Any, model: ContinualModel, labels: list[int], data: Any, step: int
@@ -125,18 +124,8 @@ class Board:
                 writer.add_text(f"geometry/{what}", f"    Not drawn: {style.one_line(str(reason))}.", step)
 
 
-def _keep_earlier_embeddings(writer: Any, step: int) -> None:
-    """A writer replaces the projector's list with what it has sent itself, so give it the list on disk."""
-    if not isinstance(writer, SummaryWriter):
-        return
-    if (listing := Path(writer.get_logdir(), "projector_config.pbtxt")).exists():
-        listed = text_format.Parse(listing.read_bytes(), ProjectorConfig()).embeddings
-        others = [entry for entry in listed if entry.tensor_name != f"contexts:{step:05}"]
-        writer._projector_config = ProjectorConfig(embeddings=others)
-
-
 def _end_of(stream: Any) -> int | None:
-    """The step of the last experience. A slice of a stream keeps the numbers that the whole stream gave."""
+    """Return the step of the last experience. A slice of a stream keeps the numbers that the whole stream gave."""
     if kept := getattr(stream, "slice_ids", None):
         return kept[-1] + 1
     return len(stream) if isinstance(stream, Sized) else None

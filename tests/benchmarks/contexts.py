@@ -19,7 +19,7 @@ import torch.nn.functional as F
 import crwn_avalanche as crwn
 from crwn_avalanche import cli
 from crwn_avalanche.experiments.config.config import find_configs, read_config
-from crwn_avalanche.experiments.config.sections import build_benchmark
+from crwn_avalanche.experiments.run.build import build_benchmark
 
 parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
 for name in ("pacs", "omniglot", "out"):

@@ -9,6 +9,7 @@ import pytest
 import torch
 from support import results_of, scalars
 
+from crwn_avalanche import load
 from crwn_avalanche.features.store import FeatureStore
 
 SOLVED = {"name": "ClosedFormNet", "units": 60, "encoder": "gaussian"}
@@ -146,6 +147,8 @@ def test_a_backbone_is_recorded_timed_and_stored(crwn, monkeypatch, tmp_path):
     results = results_of(Path("r"))
     assert results["backbone"].items() >= {"name": "net", "precision": "float32"}.items()
     assert results["backbone"]["size"] == [32, 32]
+    assert results["backbone"]["digest"] == load("r").backbone.provenance()["digest"]
+    assert results["backbone"]["library_version"] == timm.__version__
     assert min(results[key] for key in ("encode_seconds", "train_seconds", "eval_seconds")) > 0
     monkeypatch.chdir(Path.cwd().rename(tmp_path / "moved"))
     status, printed = crwn("run", "--out", "r", "--resume", "--tasks", 3)

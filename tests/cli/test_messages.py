@@ -44,7 +44,7 @@ def test_running_out_of_memory_says_so(crwn, monkeypatch):
     def exhaust(*arguments):
         raise MemoryError
 
-    monkeypatch.setattr(build, "build_model", exhaust)
+    monkeypatch.setattr(build, "build_untrained_model", exhaust)
     assert "out of memory" in crwn("run", "exp.yaml")[1]
 
 

@@ -11,8 +11,6 @@ import pytest
 import torch
 from lightning.fabric.strategies.launchers.subprocess_script import _basic_subprocess_cmd
 
-from crwn_avalanche import CRWNError, FlyNet
-
 
 @pytest.mark.parametrize(
     ("rank", "joined", "speaks"), [("0", True, True), ("1", True, False), ("1", False, True)]
@@ -43,12 +41,6 @@ def test_other_processes_can_be_started_from_the_windows_launcher(crwn, monkeypa
     monkeypatch.delenv("LOCAL_RANK", raising=False)
     crwn("run", "absent.yaml")
     assert _basic_subprocess_cmd() == [sys.executable, *again, "run"]
-
-
-def test_the_memory_limit_needs_no_sysconf(monkeypatch):
-    monkeypatch.delattr(os, "sysconf", raising=False)
-    with pytest.raises(CRWNError, match="half of this machine's memory"):
-        FlyNet(units=10**12)
 
 
 def test_a_csv_that_is_open_in_a_spreadsheet_does_not_end_the_run(crwn, monkeypatch):

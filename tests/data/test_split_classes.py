@@ -21,7 +21,8 @@ import crwn_avalanche as crwn
 from crwn_avalanche import CRWNError, SplitClasses
 from crwn_avalanche.data.sources.files import ImageFiles
 from crwn_avalanche.experiments.config.config import read_config
-from crwn_avalanche.experiments.config.sections import build_benchmark, complete
+from crwn_avalanche.experiments.config.sections import complete
+from crwn_avalanche.experiments.run.build import build_benchmark
 
 NAMES = ["apple", "aquarium_fish", "bee", "beetle", "sea", "train"]
 X = np.random.default_rng(0).integers(0, 256, (24, 32, 32, 3), dtype=np.uint8)

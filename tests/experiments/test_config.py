@@ -8,9 +8,10 @@ from networks import timm_folder
 from typing_extensions import TypedDict, Unpack
 
 from crwn_avalanche import MLP, CRWNError
-from crwn_avalanche.experiments.config.arguments import checked, parameters_of
+from crwn_avalanche.experiments.config.arguments import checked
 from crwn_avalanche.experiments.config.config import SHIPPED, find_configs, read_config, shipped_names
 from crwn_avalanche.experiments.config.sections import complete
+from crwn_avalanche.experiments.config.signatures import parameters_of
 from crwn_avalanche.experiments.run import build
 from crwn_avalanche.experiments.run.runner import Run
 

@@ -9,7 +9,7 @@ from support import results_of, same_state, scalars
 from crwn_avalanche import load
 from crwn_avalanche.avalanche.strategies.base import ContinualStrategy
 from crwn_avalanche.cli import main
-from crwn_avalanche.experiments.run import pace, runner, scores
+from crwn_avalanche.experiments.run import runner, scores
 from crwn_avalanche.experiments.run.results import read_results
 
 
@@ -116,29 +116,18 @@ def test_a_long_stream_appends_rows_and_resumes_from_its_last_save(run, tmp_path
             return list(csv.reader(file))
 
     run("whole")
-    monkeypatch.setattr(runner, "SHORT_STREAM", 1)
-    monkeypatch.setattr(pace, "_PATIENCE", 10**9)
+    monkeypatch.setattr(runner, "_MOST_SAVES", 2)
     with monkeypatch.context() as patch:
         before_task(patch, 3, stop)
         assert run("parts")[0] == 130
     assert rows("parts") == rows("whole")[:4]
-    assert load("parts").task_labels == [0] and len(read_results(tmp_path / "parts")["accuracy_matrix"]) == 1
+    assert (
+        load("parts").task_labels == [0, 1] and len(read_results(tmp_path / "parts")["accuracy_matrix"]) == 1
+    )
     assert run("parts", "--resume")[0] == 0
     assert results_of(tmp_path / "parts", timings=False) == results_of(tmp_path / "whole", timings=False)
     assert rows("parts") == rows("whole") and scalars(tmp_path / "parts") == scalars(tmp_path / "whole")
     assert same_state(load("parts"), load("whole"))
-
-
-def test_a_job_waits_twenty_times_its_duration(monkeypatch):
-    clock, job = [5.0], pace.Pace()
-    monkeypatch.setattr(pace.time, "perf_counter", lambda: clock[0])
-    assert job.due()
-    with job.doing():
-        clock[0] = 7
-    clock[0] = 46.9
-    assert not job.due()
-    clock[0] = 47
-    assert job.due()
 
 
 def test_the_class_scenario_records_which_classes_are_confused(run, tmp_path):

@@ -4,7 +4,7 @@ import threading
 
 from support import scalars
 
-from crwn_avalanche.report.event_writer import open_writer
+from crwn_avalanche.report.event_writer import EventWriter
 
 
 def interrupted(action, moment):
@@ -30,7 +30,7 @@ def interrupted(action, moment):
 def test_a_writer_closes_wherever_it_was_interrupted(tmp_path):
     for moment in itertools.count():
         folder = tmp_path / str(moment)
-        writer = open_writer(folder / "tensorboard")
+        writer = EventWriter(folder / "tensorboard")
         writer.add_scalar("kept", 1.0, 1)
         stopped = interrupted(lambda writer=writer: writer.add_scalar("last", 2.0, 2), moment)
         closing = threading.Thread(target=writer.close, daemon=True)

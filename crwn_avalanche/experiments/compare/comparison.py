@@ -1,4 +1,4 @@
-"""A comparison's list of runs, and which of them belong in one row."""
+"""Reading a comparison's list of runs, and grouping them into the rows of its table."""
 
 import dataclasses
 import re
@@ -26,7 +26,7 @@ _SHARED: dict[str, Callable[[dict[str, Any]], Any]] = {
 
 @dataclasses.dataclass
 class Method:
-    """What a command asks for one row.
+    """A config and its seeds, which a command asks to run for one row.
 
     Attributes:
         swept: The keys that a sweep has set for this row, with their values as they were typed.
@@ -41,7 +41,7 @@ class Method:
     @classmethod
     def of(cls, config: Config, seeds: Sequence[int] | None, swept: dict[str, str]) -> "Method":
         if swept:
-            config = dataclasses.replace(config, name=config.name + _suffix(swept), former_name=None)
+            config = dataclasses.replace(config, name=config.name + _suffix(swept))
         method = cls(config, list(dict.fromkeys(seeds or [config.seed])), swept)
         method.runs()  # which checks the seeds
         return method
@@ -78,7 +78,7 @@ class Row:
         return self.name.replace(_suffix(self.swept), "")
 
     def by_seed(self, key: str) -> dict[int, Any]:
-        """Empty unless every run has the value: a mean over some seeds would pass for one over all."""
+        """Return each seed's value, or none if one lacks it: a mean over some would pass for one over all."""
         values = {run["seed"]: run.get(key) for run in self.runs}
         return {} if None in values.values() else values
 
@@ -86,7 +86,7 @@ class Row:
         return statistics.fmean(values.values()) if (values := self.by_seed(key)) else None
 
     def deviation(self, key: str) -> float | None:
-        """The sample standard deviation over seeds."""
+        """Return the sample standard deviation over seeds."""
         return statistics.stdev(values.values()) if len(values := self.by_seed(key)) > 1 else None
 
     @property
@@ -142,7 +142,7 @@ def summarize(folder: Path) -> list[Row]:
 
 
 def _alike(row: Row) -> list[Row]:
-    """The row, or one for each kind of run if its seeds do not belong together."""
+    """Return the row, or one for each kind of run if its seeds do not belong together."""
     # Older results record less of their backbone or nothing, but a seed is added only with the same config.
     fullest = max((run.get("backbone") or {} for run in row.runs), key=len, default={})
     backbones = [run.get("backbone", fullest) for run in row.runs]
@@ -167,7 +167,7 @@ def _alike(row: Row) -> list[Row]:
 
 
 def data_labels(rows: list[Row]) -> list[str]:
-    """What each row ran on. Rows get one label only if, seed by seed, they had the same examples."""
+    """Return a label for each row's data. Rows share one only if, seed by seed, they had the same examples."""
     groups: list[tuple[str, dict[int, Any]]] = []
     labels = []
     for row in rows:

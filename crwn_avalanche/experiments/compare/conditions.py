@@ -1,4 +1,4 @@
-"""What the rows of a comparison have in common, and where comparing them would not be fair."""
+"""Captions: the conditions that the rows of a comparison share, and those in which they differ."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any

@@ -1,4 +1,4 @@
-"""A comparison's table, for the terminal, a page, a paper and a spreadsheet."""
+"""Formatting a comparison's table for the terminal, HTML, Markdown, LaTeX and CSV."""
 
 import statistics
 from pathlib import Path

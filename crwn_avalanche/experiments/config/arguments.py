@@ -2,21 +2,19 @@
 
 import collections.abc
 import functools
-import inspect
 import operator
 import os
 import types
 import typing
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 from jsonargparse import ArgumentError, ArgumentParser
-from jsonargparse._parameter_resolvers import ParamData, get_signature_parameters
-from typing_extensions import NotRequired
 
 from crwn_avalanche._utils.errors import CRWNError, suggest
 from crwn_avalanche._utils.paths import user_path
+from crwn_avalanche.experiments.config.signatures import Parameter, parameters_of  # noqa: F401
 from crwn_avalanche.experiments.config.yaml_file import parse_yaml
 
 _WORDS = {
@@ -41,25 +39,10 @@ class Location(str):
     movable = False
 
 
-@functools.cache  # jsonargparse reads and parses the source to find them
-def parameters_of(target: Callable) -> Mapping[str, ParamData]:
-    """Also those that a function or class passes on as ``**kwargs``, or declares with ``Unpack``."""
-    parameters = {parameter.name: parameter for parameter in get_signature_parameters(target)}
-    for name, parameter in parameters.items():
-        if typing.get_origin(parameter.annotation) is NotRequired:  # a TypedDict has no defaults of its own
-            parents = (inspect.signature(base.__init__).parameters for base in getattr(target, "__mro__", ()))
-            defaults = (named[name].default for named in parents if name in named)
-            parameter.default = next(
-                (value for value in defaults if value is not inspect.Parameter.empty), ...
-            )
-            (parameter.annotation,) = typing.get_args(parameter.annotation)
-    return types.MappingProxyType(parameters)
-
-
 def checked(
-    values: Mapping[str, Any], parameters: Mapping[str, ParamData], prefix: str, folder: Path, owner: str = ""
+    values: Mapping[str, Any], parameters: Mapping[str, Parameter], prefix: str, folder: Path, owner: str = ""
 ) -> dict[str, Any]:
-    """``values`` in the types of ``owner``'s parameters, with paths made absolute from ``folder``."""
+    """Return ``values`` in the types of ``owner``'s parameters, with paths made absolute from ``folder``."""
     result = {}
     for key, value in values.items():
         if key not in parameters:
@@ -90,7 +73,7 @@ def _located(key: str, text: str, base: Path) -> str:
 
 
 def _writable(hint: Any) -> Any:
-    """The form in which a YAML file could give this type, if there is one."""
+    """Return the form in which a YAML file could give this type, if there is one."""
     origin, inner = typing.get_origin(hint) or hint, typing.get_args(hint)
     if origin in (list, tuple, collections.abc.Sequence):
         return list[inner[0]] if inner and inner[0] in (int, float, str) else list  # type: ignore[valid-type]

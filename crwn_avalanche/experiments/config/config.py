@@ -1,4 +1,4 @@
-"""What a run is, as read from a file and the command line. Needs no torch."""
+"""Reading and writing the config of a run. Needs no torch."""
 
 import copy
 import dataclasses
@@ -10,14 +10,21 @@ from typing import Any
 
 from crwn_avalanche._utils.errors import CRWNError, check_choice, check_int, suggest
 from crwn_avalanche._utils.paths import user_path
-from crwn_avalanche.experiments.config.arguments import Flag, Location, checked, parameters_of
-from crwn_avalanche.experiments.config.space import dotted, read_space
-from crwn_avalanche.experiments.config.yaml_file import dump_yaml, parse_yaml, read_yaml
+from crwn_avalanche.experiments.config.arguments import Flag, Location, checked
+from crwn_avalanche.experiments.config.overrides import (
+    SCENARIOS,
+    SECTIONS,
+    leftover_keys,
+    lift_scenario,
+    override,
+    rivals_of,
+)
+from crwn_avalanche.experiments.config.signatures import parameters_of
+from crwn_avalanche.experiments.config.space import read_space
+from crwn_avalanche.experiments.config.yaml_file import dump_yaml, read_yaml
 from crwn_avalanche.storage.files import check_version, write_atomically
 
 FORMAT_VERSION = 1
-SECTIONS = ("strategy", "model", "data", "recipe")
-SCENARIOS = ("task", "domain", "class")
 # Keys that people expect at the top.
 _MISPLACED = {
     **{key: f"recipe.{key}" for key in ("epochs", "steps", "lr", "batch_size", "optimizer")},
@@ -25,8 +32,6 @@ _MISPLACED = {
     "backbone": "model.backbone",
     "encoder": "model.encoder",
 }
-# Two ways to say one thing: a flag for either replaces what the file says.
-_RIVALS = (("recipe.steps", "recipe.epochs"), ("data.class_order", "data.order_seed"))
 
 _PACKAGE = Path(__file__).parents[2]
 # Inside the package once it is installed, beside it in a checkout.
@@ -35,14 +40,13 @@ SHIPPED = _PACKAGE / "configs" if (_PACKAGE / "configs").is_dir() else _PACKAGE.
 
 @dataclasses.dataclass(kw_only=True)
 class Config:
-    """See docs/config.md. The four sections are checked later, against what they name.
+    """The settings of one run, as docs/config.md describes them. ``sections.complete`` checks the four sections.
 
     A key that a stored config lacks takes its default here, so a new key's default must change nothing.
 
     Attributes:
-        folder: No key: where relative paths start from.
-        leftovers: No key: the dotted keys that the file meant for a class which a flag has replaced.
-        former_name: No key: the name under which earlier releases stored this config's runs, if it was another.
+        folder: Not a key. Where relative paths start from.
+        leftovers: Not a key. The dotted keys that the file meant for a class which a flag has replaced.
     """
 
     format_version: int = FORMAT_VERSION
@@ -69,7 +73,6 @@ class Config:
     published_deviation: float | None = None
     folder: Path = dataclasses.field(default_factory=Path.cwd)
     leftovers: tuple[str, ...] = ()
-    former_name: str | None = None
 
     def __post_init__(self) -> None:
         if not self.name.strip():
@@ -86,15 +89,13 @@ class Config:
         read_space(self.search)
 
     def flat(self) -> dict[str, Any]:
-        """Every value under its dotted key, but for the search space, which is nothing to a run."""
+        """Return every value under its dotted key, but for the search space, which is nothing to a run."""
         inner = {f"{name}.{key}": value for name in SECTIONS for key, value in getattr(self, name).items()}
         return {key: getattr(self, key) for key in KEYS if key not in (*SECTIONS, "search")} | inner
 
 
 KEYS = {
-    key: parameter
-    for key, parameter in parameters_of(Config).items()
-    if key not in ("folder", "leftovers", "former_name")
+    key: parameter for key, parameter in parameters_of(Config).items() if key not in ("folder", "leftovers")
 }
 
 
@@ -103,7 +104,7 @@ def shipped_names() -> list[str]:
 
 
 def find_configs(name: str) -> list[Path]:
-    """The file or shipped config of this name, or those of a folder."""
+    """Return the file or shipped config of this name, or those of a folder."""
     own = user_path(name)
     for path in (own, SHIPPED / f"{name}.yaml", SHIPPED / name):
         if path.is_file():
@@ -119,14 +120,14 @@ def _in_order(folder: Path, pattern: str) -> list[Path]:
 
 
 def read_config(path: Path, overrides: Mapping[str, str] | None = None) -> Config:
-    """``overrides`` are text by dotted key, as the command line gives them."""
-    values, former_name = read_yaml(path), None
+    """Read a config file, and apply ``overrides``: text by dotted key, as the command line gives it."""
+    values = read_yaml(path)
     if (
         path.parent.parent == SHIPPED
         and (SHIPPED / path.name).exists()
         and "name" not in {*values, *(overrides or ())}
     ):
-        values["name"], former_name = f"{path.parent.name}-{path.stem}", path.stem
+        values["name"] = f"{path.parent.name}-{path.stem}"
     values.setdefault("name", path.stem)
     if values.get("search") is None:
         values["search"] = {}
@@ -135,20 +136,18 @@ def read_config(path: Path, overrides: Mapping[str, str] | None = None) -> Confi
     for section in SECTIONS:
         given = values.get(section)
         values[section] = {"name": given} if isinstance(given, str) else {} if given is None else given
-    leftovers = _leftovers(values, overrides := overrides or {})
+    leftovers = leftover_keys(values, overrides := overrides or {})
     for key, text in overrides.items():
-        _override(values, key, Flag(text))
-    _lift_scenario(values)
+        override(values, key, Flag(text))
+    lift_scenario(values)
     if key := next((key for key in _MISPLACED if key in values), ""):
         raise CRWNError(f"unknown key {key}. Did you mean '{_MISPLACED[key]}'?")
     folder = Path.cwd() if path.is_relative_to(SHIPPED) else path.absolute().parent
-    return Config(
-        **checked(values, KEYS, "", folder), folder=folder, leftovers=leftovers, former_name=former_name
-    )
+    return Config(**checked(values, KEYS, "", folder), folder=folder, leftovers=leftovers)
 
 
 def value_of(config: Config, key: str) -> Any:
-    """What a dotted key holds, or None. A number in the key is a place in a list."""
+    """Return what a dotted key holds, or None. A number in the key is a place in a list."""
     value: Any = vars(config)
     for part in key.split("."):
         value = {str(i): item for i, item in enumerate(value)} if isinstance(value, list) else value
@@ -157,10 +156,10 @@ def value_of(config: Config, key: str) -> Any:
 
 
 def with_values(config: Config, values: Mapping[str, Any]) -> Config:
-    """A copy in which these dotted keys of the sections have these values."""
+    """Return a copy in which these dotted keys of the sections have these values."""
     sections = {name: copy.deepcopy(getattr(config, name)) for name in SECTIONS}
     for key, value in values.items():
-        for rival in next((pair for pair in _RIVALS if key in pair), ()):
+        for rival in rivals_of(key):
             if rival not in values:
                 sections[rival.split(".")[0]].pop(rival.split(".")[1], None)
         _put(sections, key.split("."), value)
@@ -187,7 +186,7 @@ def write_config(config: Config, folder: Path) -> None:
 
 
 def config_text(config: Config, folder: Path) -> str:
-    """The YAML of a complete config, for a file in ``folder``."""
+    """Return the YAML of a complete config, for a file in ``folder``."""
 
     def stored(value: Any) -> Any:
         if isinstance(value, Location):
@@ -197,52 +196,3 @@ def config_text(config: Config, folder: Path) -> str:
         return {key: stored(item) for key, item in value.items()} if isinstance(value, dict) else value
 
     return dump_yaml({key: stored(getattr(config, key)) for key in KEYS if key != "search" or config.search})
-
-
-def _leftovers(values: dict[str, Any], overrides: Mapping[str, str]) -> tuple[str, ...]:
-    found, renamed = [], {}
-    for section in ("strategy", "model", "data"):
-        given = values[section] if isinstance(values[section], dict) else {}
-        name = overrides.get(section, overrides.get(f"{section}.name", given.get("name")))
-        renamed[section] = name != given.get("name")
-        # A model that is not named is the strategy's own.
-        if renamed[section] or (section == "model" and name is None and renamed["strategy"]):
-            found += [f"{section}.{key}" for key in given]
-    return tuple(key for key in found if not any(f"{flag}.".startswith(f"{key}.") for flag in overrides))
-
-
-def _lift_scenario(values: dict[str, Any]) -> None:
-    """``data.scenario`` is ``scenario``, except where an imported function has a meaning of its own for it."""
-    data = values["data"]
-    if not isinstance(data, dict) or data.get("scenario") is None:
-        return
-    if data["scenario"] in SCENARIOS or "." not in str(data.get("name")):
-        spellings = [value for value in (data.pop("scenario"), values.get("scenario")) if value is not None]
-        values["scenario"], *other = [value for value in spellings if isinstance(value, Flag)] or spellings
-        if other and other[0] != values["scenario"]:
-            raise CRWNError(
-                f"scenario is {other[0]}, but data.scenario is {values['scenario']}: give only one"
-            )
-
-
-def _override(values: dict[str, Any], key: str, text: Flag) -> None:
-    if key.startswith("search."):
-        given = dotted(values["search"]) if isinstance(values["search"], dict) else {}
-        values["search"] = given | {key.removeprefix("search."): parse_yaml(str(text), key)}
-        return
-    if key == "search":
-        values["search"] = parse_yaml(str(text), key) or {}
-        return
-    *parents, last = f"{key}.name".split(".") if key in SECTIONS and key != "recipe" else key.split(".")
-    if parents and parents[0] not in SECTIONS:
-        raise CRWNError(f"unknown key {key}. {suggest(parents[0], SECTIONS)}")
-    if parents or key == "scenario":  # the published figure belongs to the experiment as it was
-        values.update(published=None, published_deviation=None)
-    for parent in parents:
-        if not isinstance(values.get(parent), dict):
-            values[parent] = {}
-        values = values[parent]
-    for rival in next((pair for pair in _RIVALS if key in pair), ()):
-        if not isinstance(values.get(other := rival.split(".")[1]), Flag):
-            values.pop(other, None)
-    values[last] = parse_yaml(str(text), key) if len(parents) > 1 else text  # no parameter tells its type

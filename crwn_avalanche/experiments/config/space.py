@@ -1,4 +1,4 @@
-"""A search space, as the key ``search`` of a config gives it. Needs no torch."""
+"""Reading the search space that a config gives under ``search``. Needs no torch."""
 
 import dataclasses
 import math
@@ -14,7 +14,7 @@ _FORMS = "a list of choices, or a range such as {low: 0.001, high: 0.1, log: tru
 
 @dataclasses.dataclass(frozen=True)
 class Range:
-    """The numbers from ``low`` to ``high``: whole ones if both are ints. With ``log``, each decade counts alike."""
+    """A range of numbers, which are whole if both ends are ints. With ``log``, each decade counts alike."""
 
     low: float
     high: float
@@ -28,7 +28,7 @@ class Range:
         return _is_number(value) and self.low <= value <= self.high  # type: ignore[operator]
 
     def at(self, share: float) -> float:
-        """The value that lies this share of the way from ``low`` to ``high``."""
+        """Return the value that lies this share of the way from ``low`` to ``high``."""
         if self.log:
             return self.rounded(self.low * (self.high / self.low) ** share)
         return self.rounded(self.low + share * (self.high - self.low))
@@ -39,7 +39,7 @@ class Range:
         return (value - self.low) / (self.high - self.low)
 
     def rounded(self, value: float) -> float:
-        """To digits that a person would type: three, or more where the range is narrow."""
+        """Round to digits that a person would type: three, or more where the range is narrow."""
         if self.whole:
             return round(value)
         digits = 3 + max(0, int(math.log10(max(-self.low, self.high) / (self.high - self.low))))
@@ -50,7 +50,7 @@ Space = dict[str, Range | list[Any]]
 
 
 def dotted(search: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
-    """``recipe: {lr: ...}`` is ``recipe.lr: ...``."""
+    """Flatten nested keys, so that ``recipe: {lr: ...}`` becomes ``recipe.lr: ...``."""
     flat: dict[str, Any] = {}
     for key, given in search.items():
         name = f"{prefix}{key}"
@@ -65,12 +65,12 @@ def dotted(search: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
 
 
 def read_space(search: Mapping[str, Any]) -> Space:
-    """Checks the form alone. Whether a method takes these keys and values is known once it is built."""
+    """Parse a space and check its form. Whether a method takes these keys is known only once it is built."""
     return {key: _dimension(key, given) for key, given in dotted(search).items()}
 
 
 def plain_space(space: Space) -> dict[str, Any]:
-    """The reverse of ``read_space``."""
+    """Return a space as the JSON values that ``read_space`` takes."""
     return {key: dataclasses.asdict(d) if isinstance(d, Range) else d for key, d in space.items()}
 
 

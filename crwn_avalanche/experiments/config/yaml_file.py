@@ -1,4 +1,4 @@
-"""YAML as people write it, within limits."""
+"""Reading and writing YAML, with limits on size and depth, and without YAML 1.1's surprises."""
 
 import re
 from pathlib import Path
@@ -54,7 +54,7 @@ _Loader.add_constructor("tag:yaml.org,2002:timestamp", lambda loader, node: node
 
 
 def read_yaml(path: Path) -> dict[str, Any]:
-    """The encoding follows the byte-order mark, and is UTF-8 without one."""
+    """Read a file of keys and values, in UTF-8 or in the encoding of its byte-order mark."""
     with path.open("rb") as file:
         content = file.read(MAX_BYTES + 1)
     if len(content) > MAX_BYTES:
@@ -82,7 +82,7 @@ def parse_yaml(content: bytes | str, origin: Path | str) -> Any:
 
 
 def _check_size(root: Any) -> None:
-    """Aliases can make a short file stand for an endless one."""
+    """Refuse aliases that make a short file stand for a huge or endless one."""
     waiting, count = [(root, 1)], 0
     while waiting:
         node, depth = waiting.pop()

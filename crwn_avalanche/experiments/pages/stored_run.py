@@ -45,12 +45,14 @@ class StoredRun:
         config = read_config(self.folder / "config.yaml")
         if "." in str(name := config.data.get("name")):  # the folder may be a stranger's
             raise CRWNError(f"it comes from {name}, and a report runs no code that a config names")
-        from crwn_avalanche.experiments.config import sections  # brings in Avalanche, which takes seconds
+        # These bring in Avalanche, which takes seconds.
+        from crwn_avalanche.experiments.config.sections import complete_section
+        from crwn_avalanche.experiments.run.build import build_benchmark
 
-        config.data = sections.complete_section(config, "data", "RotationMNIST", config)
+        config.data = complete_section(config, "data", "RotationMNIST", config)
         with warnings.catch_warnings():
             warnings.simplefilter("ignore", UserWarning)  # the run itself has said which files it left out
-            data = sections.build_benchmark(config, download=False).data
+            data = build_benchmark(config, download=False).data
         if not data.begins_with(*learned_from(self.results)):
             raise CRWNError("it has changed since the run")
         return data.first(len(self.results["task_names"]))

@@ -1,4 +1,4 @@
-"""From a complete config to the model and the strategy that it names."""
+"""Building the benchmark, the model and the strategy that a complete config names."""
 
 import dataclasses
 from typing import Any
@@ -11,8 +11,10 @@ from crwn_avalanche.avalanche.seam.plugins import without_loggers
 from crwn_avalanche.avalanche.strategies.adopted import build_adopted
 from crwn_avalanche.avalanche.strategies.base import ContinualStrategy
 from crwn_avalanche.avalanche.strategies.metrics import TaskMetrics
+from crwn_avalanche.data.download import cache_folder
 from crwn_avalanche.experiments.config.config import Config
-from crwn_avalanche.experiments.config.sections import named
+from crwn_avalanche.experiments.config.names import named
+from crwn_avalanche.experiments.config.signatures import parameters_of
 from crwn_avalanche.models.base import ContinualModel
 from crwn_avalanche.models.recipe import Recipe
 
@@ -22,7 +24,46 @@ from avalanche.training.plugins import EvaluationPlugin
 _HARDWARE = ("accelerator", "devices", "num_nodes", "precision", "parallel", "threads")
 
 
-def build_model(config: Config, benchmark: Benchmark | ForeignBenchmark) -> ContinualModel:
+def build_benchmark(config: Config, *, download: bool = True) -> Benchmark | ForeignBenchmark:
+    name, (build, arguments) = config.data["name"], named("data", config.data)
+    parameters = parameters_of(build)
+    supplied = {"dataset_root": config.data_root, "seed": config.seed}
+    supplied["download"] = download and config.data_root is None
+    if not download and config.data_root is None and not config.data.get("sample"):
+        supplied["dataset_root"] = cache_folder()
+    is_avalanches = name.startswith("avalanche.")
+    if config.scenario and not is_avalanches:  # CORe50's scenarios, for one, are other ones
+        supplied["scenario"] = config.scenario
+    refusals = (TypeError, ValueError, AssertionError, RuntimeError, OSError) if is_avalanches else ()
+    try:
+        with seeded(config.seed):
+            benchmark = build(**{k: v for k, v in supplied.items() if k in parameters} | arguments)
+    except refusals as error:
+        raise CRWNError(f"{name} failed ({type(error).__name__}: {error})") from None
+    if not isinstance(benchmark, Benchmark):
+        benchmark = ForeignBenchmark(benchmark, name, config.tasks)
+    elif config.tasks:
+        benchmark = Benchmark(benchmark.data.first(config.tasks))
+    if config.split == "valid" and benchmark.data.valid is None:
+        advice = (
+            "set data.validation_size, to 0.1 for example"
+            if "validation_size" in parameters
+            else f"{name} gives no valid_stream. Name a function that adds one, or one of our benchmarks"
+        )
+        raise CRWNError(f"split is valid, but no data is held out: {advice}")
+    if config.tasks and config.tasks > benchmark.n_experiences:
+        more = " Set data.n_experiences for more." if "n_experiences" in arguments else ""
+        raise CRWNError(f"tasks is {config.tasks}, but the data has {benchmark.n_experiences}.{more}")
+    for split in ("train", config.split):
+        for task, examples in zip(benchmark.task_names, getattr(benchmark.data, split), strict=True):
+            if not len(examples):
+                raise CRWNError(
+                    f"the task {task!r} has no examples: the {split} data has none of its classes"
+                )
+    return benchmark
+
+
+def build_untrained_model(config: Config, benchmark: Benchmark | ForeignBenchmark) -> ContinualModel:
     build, arguments = named("model", config.model)
     with seeded(config.seed), using_threads(config.threads):
         return build(
@@ -31,7 +72,7 @@ def build_model(config: Config, benchmark: Benchmark | ForeignBenchmark) -> Cont
 
 
 def with_recipe(config: Config, model: ContinualModel) -> Config:
-    """The recipe's defaults are the model's, so they are known only once that is built."""
+    """Return the config with its recipe written out, whose defaults are known only once the model is built."""
     return dataclasses.replace(
         config, recipe=dataclasses.asdict(model.default_recipe.replace(**config.recipe))
     )
@@ -39,7 +80,7 @@ def with_recipe(config: Config, model: ContinualModel) -> Config:
 
 @without_loggers()
 def build_strategy(config: Config, model: ContinualModel) -> Any:
-    """With ``TaskMetrics`` as its one metric. With several devices, this starts the other processes."""
+    """Build the strategy, with ``TaskMetrics`` as its metric. With several devices this starts the other processes."""
     cls, arguments = named("strategy", config.strategy)
     recipe = Recipe(**config.recipe)
     evaluator = EvaluationPlugin(TaskMetrics(config.split), loggers=[])

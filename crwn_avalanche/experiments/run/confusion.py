@@ -1,4 +1,4 @@
-"""Which classes a model takes for which."""
+"""Counting the confusion matrix of an evaluation."""
 
 from collections import Counter
 from typing import Any
@@ -6,7 +6,7 @@ from typing import Any
 from crwn_avalanche.avalanche.strategies.base import ContinualStrategy
 
 
-class Confusion:
+class ConfusionCounter:
     """A plugin that counts the examples of an evaluation by their class and the answer."""
 
     observer = True
@@ -18,7 +18,7 @@ class Confusion:
         self._counts.update(zip(strategy.mb_y.tolist(), strategy.mb_output.argmax(1).tolist(), strict=True))
 
     def result(self, names: list[str]) -> dict[str, Any]:
-        """``names`` are those of the outputs. An answer that has none goes by its number."""
+        """Return the counts as JSON values. An answer beyond the outputs' ``names`` goes by its number."""
         width = 1 + max(map(max, self._counts), default=-1)
         return {
             "classes": [*names, *map(str, range(len(names), width))],

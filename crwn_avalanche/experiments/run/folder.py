@@ -1,10 +1,9 @@
-"""The folder of a run: which files are its own, and who may write them. Needs no torch."""
+"""Naming, locking and clearing the folder of a run. Needs no torch."""
 
 import contextlib
 import re
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
 import filelock
 
@@ -31,11 +30,9 @@ def folder_name(name: str) -> str:
 
 
 def default_folder(config: Config, resume: bool, overwrite: bool) -> Path:
-    """``runs/NAME``, ``runs/NAME-2``, ...: the first free one, or to resume or overwrite the last of this name."""
+    """Return the first free one of ``runs/NAME``, ``runs/NAME-2``, ..., or to resume or overwrite the last used."""
     *taken, free = _numbered(config.name)
     ours = [folder for folder in taken if run_name(folder) == config.name]
-    if resume and not ours and config.former_name:
-        ours = [folder for folder in _numbered(config.former_name) if holds_renamed(folder, config)]
     return ours[-1] if ours and (resume or overwrite) else free
 
 
@@ -46,28 +43,12 @@ def _numbered(name: str) -> list[Path]:
     return folders
 
 
-def holds_renamed(folder: Path, config: Config) -> bool:
-    """Whether a run under the config's former name is its own, and not that of the config which keeps the name."""
-    if config.former_name is None or run_name(folder) not in (config.former_name, config.name):
-        return False
-    stored = read_yaml(folder / "config.yaml")
-
-    def kind(data: Any, model: Any) -> tuple:
-        return data.get("name", "RotationMNIST"), bool(data.get("sample")), bool(model.get("backbone"))
-
-    with contextlib.suppress(AttributeError):  # a section that someone has made a word of
-        theirs, ours = kind(stored["data"], stored["model"]), kind(config.data, config.model)
-        # The sample's `sample: true` stays in a config whose new data does not take that key.
-        return theirs == ours or ("sample" not in stored["data"] and theirs[::2] == ours[::2])
-    return False
-
-
 def holds_run(folder: Path) -> bool:
     return any((folder / name).exists() for name in _CONTENTS)
 
 
 def run_name(folder: Path) -> str | None:
-    """A run writes its config first, with every key. Without such a config, the files are someone else's."""
+    """Return the name of the folder's run, or None: without a complete config, its files are someone else's."""
     with contextlib.suppress(CRWNError, OSError):
         stored = read_yaml(folder / "config.yaml")
         if {"name", "format_version", "published_deviation", *SECTIONS} <= stored.keys():
@@ -90,7 +71,7 @@ def check_free(folder: Path, *, or_run: bool = False) -> None:
 
 
 def own_events(folder: Path) -> list[Path]:
-    """Those of release 0.1 lack the suffix, but the checkpoint's journal names them."""
+    """Return the run's event files. Those of release 0.1 lack the suffix, but the journal names them."""
     journals = "".join(path.read_text("latin-1") for path in folder.glob(_JOURNALS))
     found = sorted(folder.glob("tensorboard/events.out.tfevents.*"))
     return [path for path in found if path.suffix == EVENTS_SUFFIX or f'"{path.name}"' in journals]

@@ -1,5 +1,6 @@
-"""What a run reports in ``results.json``."""
+"""Gathering what a run reports in ``results.json``."""
 
+import dataclasses
 import functools
 import importlib.metadata
 import itertools
@@ -7,25 +8,44 @@ import math
 import operator
 import platform
 import statistics
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from avalanche.training.supervised import Cumulative
 
 from crwn_avalanche.data.tasks import classes_of
+from crwn_avalanche.experiments.run.experiment import Experiment
 from crwn_avalanche.models.abilities import Solvable
-
-if TYPE_CHECKING:
-    from crwn_avalanche.experiments.run.runner import Run
 
 _LIBRARIES = ("crwn-avalanche", "torch", "torchvision", "lightning", "avalanche-lib", "numpy", "llvmlite")
 _version = functools.cache(importlib.metadata.version)
 
 
-def results_of(run: "Run", complete: bool) -> dict[str, Any]:
+@dataclasses.dataclass
+class Progress:
+    """The state of a run beyond its strategy's, which its checkpoint also holds.
+
+    Attributes:
+        network: The backbone's provenance before training, which may change its weights.
+    """
+
+    fingerprint: str = ""
+    task_names: list[str] = dataclasses.field(default_factory=list)
+    train_seconds: float = 0.0
+    eval_seconds: float = 0.0
+    encode_seconds: float = 0.0
+    evaluations: int = 0
+    confusion: dict[str, Any] | None = None
+    code: dict[str, str] = dataclasses.field(default_factory=dict)
+    network: dict[str, Any] = dataclasses.field(default_factory=dict)
+    event_sizes: dict[str, int] = dataclasses.field(default_factory=dict)
+
+
+def results_of(run: Experiment, strategy: Any, progress: Progress, complete: bool) -> dict[str, Any]:
     config, model, data = run.config, run.model, run.benchmark.data
-    measured = run.metrics.result()
+    (metrics,) = strategy.evaluator.metrics
+    measured = metrics.result()
     matrix = [row + [None] * (run.tasks - len(row)) for row in measured["accuracy_matrix"]]
-    losses = dict(zip(*run.strategy.evaluator.all_metric_results.get("loss/train", ((), ())), strict=True))
+    losses = dict(zip(*strategy.evaluator.all_metric_results.get("loss/train", ((), ())), strict=True))
     shared_bytes = model.stored_bytes(None)
     task_bytes = sum(tensor.nbytes for tensor in model.state_dict().values()) - shared_bytes
     return {
@@ -37,31 +57,31 @@ def results_of(run: "Run", complete: bool) -> dict[str, Any]:
         "code": run.code,
         **measured,
         "accuracy_matrix": matrix,
-        "confusion": run.progress.confusion,
+        "confusion": progress.confusion,
         "train_loss": [losses.get(learned + 1) for learned in range(len(matrix))],
         "task_names": list(data.task_names),
         "task_labels": data.labels,
         "parameters_per_task": round(statistics.fmean(map(model.parameters_per_task, model.task_labels))),
         "bytes_per_task": round(task_bytes / len(model.tasks)),
         "shared_bytes": shared_bytes,
-        "memory_bytes": run.strategy.memory_bytes(),
-        "encode_seconds": run.progress.encode_seconds,
-        "train_seconds": run.progress.train_seconds,
-        "eval_seconds": run.progress.eval_seconds,
+        "memory_bytes": strategy.memory_bytes(),
+        "encode_seconds": progress.encode_seconds,
+        "train_seconds": progress.train_seconds,
+        "eval_seconds": progress.eval_seconds,
         "published": config.published,
         "published_deviation": config.published_deviation,
-        **_protocol(run),
+        **_conditions(run, strategy, progress),
         "data": {
             "name": data.name,
-            "fingerprint": run.progress.fingerprint,
+            "fingerprint": progress.fingerprint,
             "tasks": run.tasks,
             "split": config.split,
             "sample": bool(config.data.get("sample")),
         },
         "hardware": {
-            "device": run.strategy.device.type,
-            "processes": run.strategy.fabric.world_size,
-            "parallel": run.strategy.parallel,
+            "device": strategy.device.type,
+            "processes": strategy.fabric.world_size,
+            "parallel": strategy.parallel,
             "threads": config.threads,
         },
         "versions": {
@@ -71,12 +91,12 @@ def results_of(run: "Run", complete: bool) -> dict[str, Any]:
     }
 
 
-def final_accuracy(run: "Run", measured: dict[str, Any]) -> float | None:
+def final_accuracy(run: Experiment, measured: dict[str, Any]) -> float | None:
     return measured["final_accuracy"]
 
 
-def _protocol(run: "Run") -> dict[str, Any]:
-    """What must be alike for two runs to be compared fairly."""
+def _conditions(run: Experiment, strategy: Any, progress: Progress) -> dict[str, Any]:
+    """Return what must be alike for two runs to be compared fairly."""
     data = run.benchmark.data
     seen = itertools.accumulate(classes_of(data.train), operator.or_)
     return {
@@ -85,11 +105,11 @@ def _protocol(run: "Run") -> dict[str, Any]:
         "class_order": None if data.class_order is None else list(data.class_order),
         "classes_seen": [len(so_far) for so_far in seen],
         "test_sizes": run.test_sizes,
-        "backbone": None if run.model.backbone is None else _backbone(run.model.backbone),
+        "backbone": None if run.model.backbone is None else _backbone(run.model.backbone) | progress.network,
         "budget": None
         if isinstance(run.model, Solvable)
         else _budget(run.config.recipe, [*map(len, data.train)]),
-        "upper_bound": run.joint or isinstance(run.strategy, Cumulative),
+        "upper_bound": bool(getattr(strategy, "joint", False)) or isinstance(strategy, Cumulative),
     }
 
 
@@ -104,7 +124,7 @@ def _backbone(backbone: Any) -> dict[str, Any]:
 
 
 def _budget(recipe: dict[str, Any], sizes: list[int]) -> dict[str, Any]:
-    """The totals are over the tasks' own examples, without those that a method replays."""
+    """Return the recipe's budget, and its totals over the tasks' own examples, without replayed ones."""
     steps, epochs, batch = recipe["steps"], recipe["epochs"], recipe["batch_size"]
     return {
         "steps": steps,

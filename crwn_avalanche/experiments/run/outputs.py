@@ -1,4 +1,4 @@
-"""Pages, figures and tables, whose names a user may have chosen too. A ledger of digests tells ours apart."""
+"""Writing pages, figures and tables without replacing a user's file: a ledger of digests tells ours apart."""
 
 import hashlib
 import os
@@ -14,7 +14,7 @@ LEDGER = ".crwn-outputs.json"
 
 
 def inside(folder: Path, name: str | Path) -> Path:
-    """``folder / name``, unless a symbolic link or ``..`` would take a write to some other place."""
+    """Return ``folder / name``, unless a symbolic link or ``..`` would take a write to some other place."""
     path = folder / name
     if Path(name).is_absolute() or Path(os.path.realpath(path)) != folder.resolve() / name:
         raise CRWNError(
@@ -24,7 +24,7 @@ def inside(folder: Path, name: str | Path) -> Path:
 
 
 def own_outputs(folder: Path, wanted: Iterable[str] = ()) -> dict[str, str]:
-    """The digest of each file that is as we wrote it. Refuses if another file has a ``wanted`` name."""
+    """Return the digest of each file that is as we wrote it. Refuses if another file has a ``wanted`` name."""
     with unless_damaged(folder / LEDGER):
         ledger = read_json(folder / LEDGER, FORMAT_VERSION)["files"] if (folder / LEDGER).exists() else None
         names = _before_ledgers(folder) if ledger is None else ledger
@@ -41,7 +41,7 @@ def own_outputs(folder: Path, wanted: Iterable[str] = ()) -> dict[str, str]:
 
 
 def write_outputs(folder: Path, files: Mapping[str, bytes]) -> None:
-    """The ledger comes first and keeps the old digests too, so that a crash disowns no file."""
+    """Write the files. The ledger comes first and keeps the old digests too, so that a crash disowns no file."""
     ledger = {name: [digest] for name, digest in own_outputs(folder, files).items()}
     for name, content in files.items():
         ledger.setdefault(name, []).append(_digest(content))
@@ -52,7 +52,7 @@ def write_outputs(folder: Path, files: Mapping[str, bytes]) -> None:
 
 
 def _before_ledgers(folder: Path) -> list[str]:
-    """What release 0.1 wrote: a comparison's tables, and a page that names its maker and links its figures."""
+    """Return what release 0.1 wrote: a comparison's tables, and a page that names its maker, with its figures."""
     names = ["table.csv", "table.md", "table.tex"] if (folder / "comparison.json").exists() else []
     page = (folder / "report.html").read_text("latin-1") if (folder / "report.html").is_file() else ""
     if '<meta name="generator" content="crwn-avalanche' in page:

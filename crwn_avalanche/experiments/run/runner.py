@@ -1,84 +1,44 @@
-"""One run: learn the stream, evaluate, and keep the folder up to date."""
+"""Carrying out one run: learning the stream, evaluating, and keeping the folder up to date."""
 
 import contextlib
-import dataclasses
+import math
 import time
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from crwn_avalanche._utils.errors import CRWNError, differences
+from crwn_avalanche._utils.errors import CRWNError
 from crwn_avalanche.avalanche.strategies.hardware import gather, on_rank_zero, stop_other_ranks
-from crwn_avalanche.experiments.config import sections
-from crwn_avalanche.experiments.config.arguments import Location
-from crwn_avalanche.experiments.config.config import Config, read_config, write_config
+from crwn_avalanche.experiments.config.config import write_config
 from crwn_avalanche.experiments.pages.page import write_page
 from crwn_avalanche.experiments.run import build
-from crwn_avalanche.experiments.run.confusion import Confusion
+from crwn_avalanche.experiments.run.confusion import ConfusionCounter
 from crwn_avalanche.experiments.run.events import EventLog
-from crwn_avalanche.experiments.run.folder import check_free, clear, holds_run, locked, run_name
-from crwn_avalanche.experiments.run.measures import results_of
+from crwn_avalanche.experiments.run.experiment import Experiment
+from crwn_avalanche.experiments.run.experiment import OtherExperiment as OtherExperiment
+from crwn_avalanche.experiments.run.folder import check_free, clear, holds_run, locked
+from crwn_avalanche.experiments.run.measures import Progress, results_of
 from crwn_avalanche.experiments.run.outputs import own_outputs
-from crwn_avalanche.experiments.run.pace import SHORT_STREAM, Pace
-from crwn_avalanche.experiments.run.results import append_row, learned_from, read_results, write_results
+from crwn_avalanche.experiments.run.results import append_row, write_results
 from crwn_avalanche.experiments.run.scores import Scores
 from crwn_avalanche.experiments.terminal import progress_bar, say
 from crwn_avalanche.report.plugin import GeometryPlugin
 from crwn_avalanche.storage.checkpoint import Checkpoint
 
-# These change where or how far a run goes, but not what it learns.
-_FREE = (
-    *("format_version", "name", "tasks", "data_root", "report", "published", "published_deviation"),
-    *("accelerator", "devices", "num_nodes", "parallel"),
-)
+_MOST_SAVES = 100  # of a checkpoint in one run, since each takes time in proportion to the tasks so far
 
 
-class OtherExperiment(CRWNError):
-    """The folder holds a run with another config or other data."""
-
-
-@dataclasses.dataclass
-class _Progress:
-    """What a checkpoint holds of the run beyond the strategy."""
-
-    fingerprint: str = ""
-    task_names: list[str] = dataclasses.field(default_factory=list)
-    train_seconds: float = 0.0
-    eval_seconds: float = 0.0
-    encode_seconds: float = 0.0
-    evaluations: int = 0
-    confusion: dict[str, Any] | None = None
-    code: dict[str, str] = dataclasses.field(default_factory=dict)
-    event_sizes: dict[str, int] = dataclasses.field(default_factory=dict)
-
-
-class Run:
-    """Building it checks the config and the data, and writes nothing.
-
-    Args:
-        continues: The folder of a run whose defaults to keep, if it holds one.
-
-    Attributes:
-        code: By name, a digest of each of the user's own classes and functions that the config names.
-    """
-
-    def __init__(self, config: Config, continues: Path | None = None) -> None:
-        stored = read_config(continues / "config.yaml") if continues and run_name(continues) else None
-        config = sections.complete(config, stored)
-        self.benchmark = sections.build_benchmark(config)
-        self.model = build.build_model(config, self.benchmark)
-        self.config = build.with_recipe(config, self.model)
-        self.tasks = self.benchmark.n_experiences
-        self.code = sections.own_code(self.config)
-        self.progress = _Progress(code=self.code)
-        self.events: EventLog | None = None
-        self.figures: GeometryPlugin | None = None
+class Run(Experiment):
+    """An experiment that can be carried out in a folder."""
 
     def execute(
         self, folder: Path, *, resume: bool = False, overwrite: bool = False
     ) -> dict[str, Any] | None:
-        """Returns the results, on rank 0."""
-        self.folder = folder
+        """Learn the stream, or the rest of it. Returns the results on rank 0, and None on other ranks."""
+        self.folder, backbone = folder, self.model.backbone
+        self.progress = Progress(code=self.code, network={} if backbone is None else backbone.provenance())
+        self.events: EventLog | None = None
+        self.figures: GeometryPlugin | None = None
         self.strategy = build.build_strategy(self.config, self.model)
         (self.metrics,) = self.strategy.evaluator.metrics
         fabric = self.strategy.fabric
@@ -93,54 +53,8 @@ class Run:
                 raise
             return self._finish(self.events) if self.events else None
 
-    def check_config(self, folder: Path, *free: str) -> None:
-        """Refuse to continue another experiment. Paths are not compared: data is known by its digest."""
-        old, new = read_config(folder / "config.yaml").flat(), self.config.flat()
-        old |= {key: value for key, value in sections.former_keys(self.config, old).items() if key in new}
-        moved = [key for key, value in new.items() if isinstance(value, Location) and old.get(key)]
-        old |= {key: new[key] for key in (*_FREE, *free, *moved)}
-        if changed := differences(old, new):
-            raise OtherExperiment(f"{folder} holds a run with another config: {'; '.join(changed)}")
-        try:
-            code = read_results(folder)["code"]
-        except CRWNError:  # without readable results nothing is averaged, and resuming checks the checkpoint
-            return
-        self._check_code(code, folder)
-
-    def _check_code(self, stored: dict[str, str], folder: Path) -> None:
-        if edited := [name for name, digest in stored.items() if self.code.get(name) != digest]:
-            raise OtherExperiment(
-                f"{folder} holds a run from before an edit of the code of {', '.join(edited)}"
-            )
-
-    def check_data(self, fingerprint: str, task_names: list[str], folder: Path) -> None:
-        """Refuse to continue a run that has learned these tasks, unless our stream begins with them."""
-        if (count := len(task_names)) > self.tasks:
-            raise OtherExperiment(
-                f"{folder} has learned {count} tasks already, and tasks is now {self.tasks}"
-            )
-        if self.benchmark.data.begins_with(task_names, fingerprint):
-            return
-        cause = "the examples, the classes or the image size have changed"
-        for old, new in zip(task_names, self.benchmark.task_names, strict=False):
-            if old != new:
-                cause = f"the task {new!r} stands where it learned {old!r}. New tasks must come last"
-                break
-        raise OtherExperiment(f"{folder} holds a run on other data: {cause}")
-
-    def check_other_seed(self, folder: Path) -> None:
-        """Refuse data other than that of the run in ``folder``, beyond what the two seeds decide."""
-        results = read_results(folder)
-        learned, fingerprint = learned_from(results)
-        if not self.benchmark.data.begins_with(learned, fingerprint):
-            theirs = dataclasses.replace(self.config, seed=results["seed"], tasks=len(learned))
-            if not sections.build_benchmark(theirs).data.begins_with(learned, fingerprint):
-                raise OtherExperiment(
-                    f"{folder} holds a run on other data, which cannot be averaged with this one"
-                )
-
     def _claim(self, resume: bool, overwrite: bool) -> bool:
-        """Whether there is a checkpoint to go on from."""
+        """Lock and check the folder. Returns whether there is a checkpoint to go on from."""
         self._cleanup.enter_context(locked(self.folder))
         check_free(self.folder, or_run=resume or overwrite)
         if self.config.report:
@@ -153,8 +67,8 @@ class Run:
         return has_results or Checkpoint(self.folder).exists()
 
     def _resume(self) -> None:
-        self.progress = _Progress(**self.strategy._resume(self.folder))
-        self._check_code(self.progress.code, self.folder)
+        self.progress = Progress(**self.strategy._resume(self.folder))
+        self.check_code(self.progress.code, self.folder)
         self.progress.code = self.code
         self.metrics.sizes = dict(enumerate(self.test_sizes))  # checkpoints of 0.1 lack them
         self.check_data(self.progress.fingerprint, self.progress.task_names, self.folder)
@@ -177,10 +91,6 @@ class Run:
             )
 
     @property
-    def test_sizes(self) -> list[int]:
-        return [len(task) for task in getattr(self.benchmark.data, self.config.split)]
-
-    @property
     def joint(self) -> bool:
         return bool(getattr(self.strategy, "joint", False))
 
@@ -192,7 +102,6 @@ class Run:
     def _learn(self) -> None:
         done = self.metrics.learned
         self._scores = Scores(self.strategy, self.metrics, self.benchmark.streams[self.config.split])
-        self._saving, self._writing = Pace(), Pace()
         if not done:
             self._evaluate()  # the untrained model, which forward transfer is measured against
         stops = [n for n in range(done + 1, self.tasks + 1) if n == self.tasks or not self.joint]
@@ -202,7 +111,7 @@ class Run:
                 with self._timed("train_seconds"):
                     self.strategy.train(self.benchmark.train_stream[learned - 1])
                 faults = self._evaluate()
-                self._store(learned, whole=bool(faults))
+                self._store(learned)
                 if faults:
                     raise CRWNError(
                         f"{'; '.join(faults[:3])}, with the same weights: the test data has changed during the run, or "
@@ -215,25 +124,20 @@ class Run:
             self._evaluate()  # the run is ended earlier than it was meant to, so it lacks its final pass
         gather(self.strategy.fabric, None)
 
-    def _store(self, learned: int, whole: bool) -> None:
+    def _store(self, learned: int) -> None:
         """Bring the folder up to date. On a long stream that is mostly one more row of ``accuracy.csv``."""
-        progress, fabric = self.progress, self.strategy.fabric
-        if (
-            saves := learned <= SHORT_STREAM
-            or learned == self.tasks
-            or on_rank_zero(fabric, self._saving.due)
-        ):
-            with self._saving.doing():
-                progress.task_names = self.benchmark.task_names[:learned]
-                progress.fingerprint = self.benchmark.data.fingerprints[learned - 1]
-                progress.event_sizes = self.events.sizes() if self.events else {}
-                self.strategy._save(self.folder, extra=vars(progress))
+        progress, stride = self.progress, math.ceil(self.tasks / _MOST_SAVES)
+        is_end = learned in (1, self.tasks)
+        if is_end or learned % stride == 0:
+            progress.task_names = self.benchmark.task_names[:learned]
+            progress.fingerprint = self.benchmark.data.fingerprints[learned - 1]
+            progress.event_sizes = self.events.sizes() if self.events else {}
+            self.strategy._save(self.folder, extra=vars(progress))
         if not self.events:
             return
-        small = learned * self.tasks <= SHORT_STREAM**2
-        if saves and (whole or small or self._writing.due()):  # results are never ahead of the checkpoint
-            with self._writing.doing():
-                write_results(self.folder, results_of(self, complete=False))
+        # The results grow with the square of the tasks. They are never ahead of the checkpoint.
+        if is_end or learned % stride**2 == 0:
+            write_results(self.folder, results_of(self, self.strategy, progress, complete=False))
         else:
             scores = self.metrics.accuracy[learned]
             append_row(
@@ -257,7 +161,7 @@ class Run:
         self.progress.encode_seconds += encoding
 
     def _evaluate(self) -> list[str]:
-        """Returns a phrase for each score that was used again and that the last evaluation contradicts."""
+        """Evaluate what is due. Returns a phrase for each reused score that the last evaluation contradicts."""
         learned, progress = self.metrics.learned, self.progress
         progress.confusion = None
         if not (tasks := self._to_evaluate(learned)):
@@ -271,7 +175,7 @@ class Run:
             progress.evaluations += len(tasks)
             if self.model.catalog.protocol != "class":
                 return self._scores.evaluate_afresh(tasks)
-            self.strategy.plugins.append(confusion := Confusion())
+            self.strategy.plugins.append(confusion := ConfusionCounter())
             faults = self._scores.evaluate_afresh(tasks)
             self.strategy.plugins.remove(confusion)
             progress.confusion = confusion.result(self.model.catalog.class_names(None))
@@ -288,7 +192,7 @@ class Run:
         return training + progress.eval_seconds * evaluations / progress.evaluations
 
     def _finish(self, events: EventLog) -> dict[str, Any]:
-        results = results_of(self, complete=True)
+        results = results_of(self, self.strategy, self.progress, complete=True)
         events.log_summary(self.config, results)
         events.writer.close()
         write_results(self.folder, results)
