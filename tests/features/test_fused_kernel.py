@@ -1,4 +1,4 @@
-"""The compiled kernel against the plain formula, and the cases that it must leave to torch."""
+"""The compiled loops against the plain formula, and the cases that they must leave to torch."""
 
 import copy
 import pickle
@@ -110,7 +110,7 @@ def test_second_and_batched_derivatives_equal_the_formula(encoder):
 
 
 @pytest.mark.slow
-def test_what_the_kernel_cannot_do_is_left_to_torch(calls):
+def test_what_the_loops_cannot_do_is_left_to_torch(calls):
     model, x = network(), noise(9, *SHAPE)
     expected, key = formula(model, x), "tasks.0.v"
     v = model.get_parameter(key)
@@ -148,7 +148,7 @@ def test_a_system_that_forbids_generated_code_gets_torchs(calls, monkeypatch):
     assert not calls
 
 
-def test_a_model_that_has_used_the_kernel_can_be_pickled():
+def test_a_model_that_has_used_the_loops_can_be_pickled():
     model, x = network("local"), noise(9, *SHAPE)
     with torch.inference_mode():
         logits = model(x, 0)

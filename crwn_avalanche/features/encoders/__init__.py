@@ -11,7 +11,7 @@ from crwn_avalanche.features.encoders.base import Encoder
 
 
 def count_units(shape: Sequence[int], expansion: int, units: int | None) -> int:
-    """``units`` if it is given, or else ``expansion`` for each input."""
+    """Return ``units`` if it is given, or else ``expansion`` times the number of inputs."""
     check_int("expansion", expansion)
     units = expansion * math.prod(shape) if units is None else units
     check_int("units", units, 2)

@@ -1,4 +1,4 @@
-"""What every encoder offers to the models that read it out."""
+"""The base class of the encoders, and helpers that they share."""
 
 from collections.abc import Sequence
 
@@ -10,12 +10,12 @@ from crwn_avalanche._utils.errors import CRWNError, NotApplicable, check_choice
 
 
 def exporting() -> bool:
-    """Whether the call is being traced into a graph, which must not depend on the size of the batch."""
+    """Return whether the call is being traced for export, where the graph must not depend on the batch size."""
     return torch.onnx.is_in_onnx_export() or getattr(torch.compiler, "is_exporting", bool)()
 
 
 def image_shape(shape: Sequence[int]) -> tuple[int, int, int]:
-    """``shape`` as channels, height and width."""
+    """Return ``shape`` as ``(channels, height, width)``."""
     if len(shape) not in (2, 3):
         raise CRWNError(
             f"this encoder needs images, (channels, height, width) or (height, width), but "
@@ -27,7 +27,7 @@ def image_shape(shape: Sequence[int]) -> tuple[int, int, int]:
 
 
 def blur(images: Tensor) -> Tensor:
-    """A 3 × 3 binomial blur, without which filters of single pixels respond to jagged edges."""
+    """Apply a 3 × 3 binomial blur. Without it, filters of single pixels respond to jagged edges."""
     images = F.pad(images, (1, 1, 1, 1), mode="replicate")
     for _ in range(2):
         images = images[:, :, 1:] + images[:, :, :-1]
@@ -38,13 +38,13 @@ def blur(images: Tensor) -> Tensor:
 class Encoder(nn.Module):
     """A fixed random map from flat inputs to ``units`` activations, in two steps.
 
-    ``prepare`` does the work that is worth keeping between epochs, and ``forward`` does the rest.
+    ``prepare`` does the work that is worth caching between epochs, and ``forward`` does the rest.
 
     Attributes:
         costly: Whether ``prepare`` does any work.
         drawn: False while it still needs images to draw its filters from.
         storing: Whether the results of ``prepare`` may go to the feature store.
-        kernel: ``sparse``, ``dense``, or ``auto``: sparse on a CPU and dense products elsewhere.
+        kernel: Which path computes the units: ``sparse``, ``dense``, or ``auto`` for sparse on a CPU only.
     """
 
     costly = False
@@ -57,34 +57,34 @@ class Encoder(nn.Module):
         self.units = units
 
     def take_parts(self, widths: Sequence[int]) -> None:
-        """Learn that the inputs are a backbone's outputs of these widths, side by side."""
+        """Declare that each input is the concatenation of a backbone's outputs of these widths."""
 
     def draw(self, x: Tensor, generator: torch.Generator) -> None:
-        """Make the filters from these flat inputs."""
+        """Draw the filters from these flat inputs."""
 
     def prepare(self, x: Tensor) -> Tensor:
         return x
 
     def forward(self, features: Tensor) -> Tensor:
-        """The activations ``(batch, units)``, from the result of ``prepare``."""
+        """Return the activations ``(batch, units)``, given the result of ``prepare``."""
         raise NotImplementedError
 
     def read(self, features: Tensor, weights: Tensor) -> Tensor:
-        """``self(features) @ weights.T`` for ``weights (outputs, units)``."""
+        """Return ``self(features) @ weights.T`` for ``weights (outputs, units)``."""
         # With so few outputs, BLAS is several times faster when they are the rows of the result.
         return (weights @ self(features).T).T
 
     def read_with_context(self, features: Tensor, readout: Tensor, context: Tensor) -> Tensor:
-        """``(self(features) * context) @ readout.T`` for ``readout (outputs, units)`` and ``context (units,)``."""
+        """Return ``(self(features) * context) @ readout.T`` for ``readout (outputs, units)``, ``context (units,)``."""
         # Scaling the read-out costs outputs × units; scaling the activations would cost batch × units.
         return self.read(features, readout * context)
 
     def projection(self) -> Tensor:
-        """The matrix ``C (units, inputs)`` for which the activations are ``relu(Cx)``."""
+        """Return the matrix ``C (units, inputs)`` for which the activations are ``relu(Cx)``."""
         raise NotApplicable("this encoder is not one linear layer, so it has no projection matrix")
 
-    def tiled(self, x: Tensor) -> bool:
-        """Whether the sparse kernel is the one to use on this batch."""
+    def takes_sparse_path(self, x: Tensor) -> bool:
+        """Return whether this batch takes the sparse path instead of the dense one."""
         check_choice("kernel", self.kernel, ("auto", "sparse", "dense"))
         if exporting() or not len(x):
             return False

@@ -19,7 +19,7 @@ _SECOND_WEIGHT = 0.5
 
 @register("encoder", "blocks")
 class BlocksEncoder(Encoder):
-    """``units`` random features of the network's first two outputs, and beside them all its outputs as they are.
+    """Concatenates ``units`` random ReLU features of a backbone's first two outputs with all of its outputs.
 
     Each output is brought to unit length first, so the scale of a network's features does not matter.
     """
@@ -50,7 +50,7 @@ class BlocksEncoder(Encoder):
 
 @register("encoder", "squares")
 class SquaresEncoder(BlocksEncoder):
-    """As ``blocks``, but a random unit is the square of its projection, and the second output counts half.
+    """A ``blocks`` encoder whose random units are squared projections, with the second output at half weight.
 
     A rectifier spreads a unit over all even powers of the features. A few thousand units cannot even span the second
     powers, so it pays to spend them on those alone.

@@ -14,7 +14,7 @@ from crwn_avalanche.features.encoders.base import Encoder
 
 @register("encoder", "gaussian")
 class GaussianEncoder(Encoder):
-    """``relu(Cx)`` with ``C ~ N(0, 1 / inputs)``."""
+    """Dense random ReLU features: ``relu(Cx)`` with ``C ~ N(0, 1 / inputs)``."""
 
     weight: Tensor
 

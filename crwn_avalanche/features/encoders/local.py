@@ -22,7 +22,7 @@ _BLURRED_AT_ONCE = 128
 
 @register("encoder", "local")
 class LocalEncoder(SparseEncoder):
-    """Blurs the image. Each unit then adds two pixels and subtracts two, drawn round a random centre.
+    """Sparse random features of a blurred image: each unit adds two pixels near a random centre and subtracts two.
 
     The pixels are distinct, spread by a Gaussian of 2 pixels, and each of a random channel.
     """
@@ -56,7 +56,7 @@ class LocalEncoder(SparseEncoder):
 
 @functools.lru_cache(maxsize=8)
 def _blur_taps(channels: int, height: int, width: int) -> Taps:
-    """``blur`` as a sparse matrix: each pixel's nine neighbours, of which those beyond the edge lie on it."""
+    """Return ``blur`` as a sparse matrix over each pixel's nine neighbours, with the edges replicated."""
     steps = torch.arange(-1, 2, device="cpu")
     planes, rows, columns = (torch.arange(size, device="cpu") for size in (channels, height, width))
     rows, columns = (
@@ -69,7 +69,7 @@ def _blur_taps(channels: int, height: int, width: int) -> Taps:
 
 
 def _nearby_pixels(units: int, taps: int, height: int, width: int, generator: torch.Generator) -> Tensor:
-    """``(units, taps)`` positions in a flattened ``height × width`` image."""
+    """Draw ``(units, taps)`` positions in a flattened ``height × width`` image."""
     rows, row_weights = _window(units, height, generator)
     columns, column_weights = _window(units, width, generator)
     weights = (row_weights[:, :, None] * column_weights[:, None]).flatten(1)
@@ -78,7 +78,7 @@ def _nearby_pixels(units: int, taps: int, height: int, width: int, generator: to
 
 
 def _window(units: int, side: int, generator: torch.Generator) -> tuple[Tensor, Tensor]:
-    """Along one side, the positions near each unit's centre and their Gaussian weights."""
+    """Draw each unit's centre along one side, and return the positions near it and their Gaussian weights."""
     margin = min(_MARGIN, side // 5)  # units at the edge see little but background
     centres = margin + (side - 1 - 2 * margin) * torch.rand(units, 1, generator=generator)
     span = min(_WINDOW, side)

@@ -30,18 +30,20 @@ _POSITIONS, _WINDOW = 8, 5
 # Added under the root, whose slope at zero would blow rounding errors up.
 _ROOT_FLOOR = 1e-4
 # A few directions hold most of the features' variance, and would set the rate for a method with gradients.
-# They are turned down, but a first task of few images needs its strongest directions to tell its classes apart.
-_LOUD_DIRECTIONS, _FEW_IMAGES, _IMAGES_A_DIRECTION = 128, 100, 7
+# They are shrunk, but a first task of few images needs its strongest directions to tell its classes apart.
+_SHRUNK_DIRECTIONS, _FEW_IMAGES, _IMAGES_A_DIRECTION = 128, 100, 7
 _PATCHES = 20_000
 _CPU_CHUNK, _LARGE_CHUNK = 4, 256
 
 
 @register("encoder", "patches")
 class PatchesEncoder(Encoder):
-    """Two layers of whitened patches as filters, each with both signs, pooled and under a square root.
+    """Two convolutional layers whose filters are whitened image patches.
+
+    Each layer rectifies the responses with both signs, pools them and takes the square root.
 
     Images are brought to 32 × 32. An image's features are the mean of its own and its mirror's, less the first
-    task's mean, and with that task's strongest principal directions turned down to the level of the next one.
+    task's mean, and with that task's strongest principal directions shrunk to the level of the next one.
     They are zero until ``draw`` has been called, and pass no gradient back to the input.
     """
 
@@ -71,7 +73,7 @@ class PatchesEncoder(Encoder):
             "second": (len(_GRIDS), _DIRECTIONS, filters),
             "mean": (units,),
             "scale": (),
-            "loud": (min(_LOUD_DIRECTIONS, units), units),
+            "loud": (min(_SHRUNK_DIRECTIONS, units), units),
         }
         for name, size in shapes.items():
             self.register_buffer(name, torch.zeros(size))
@@ -83,12 +85,14 @@ class PatchesEncoder(Encoder):
     def draw(self, x: Tensor, generator: torch.Generator) -> None:
         with without_autocast(x.device):
             images = self._images(x)
-            patches, whitening, bias = _whitened(images, _FIRST_SIDE, _FIRST_DAMPING, None, generator)
+            patches, whitening, bias = _whitened_patches(images, _FIRST_SIDE, _FIRST_DAMPING, None, generator)
             filters = _filters(patches, _FIRST_FILTERS, generator)
             self.first.copy_((whitening @ filters).T.reshape(self.first.shape))
             self.first_bias.copy_(bias @ filters)
             below = torch.cat([self._first_layer(part) for part in images.split(32)])
-            patches, whitening, bias = _whitened(below, _SECOND_SIDE, _SECOND_DAMPING, _DIRECTIONS, generator)
+            patches, whitening, bias = _whitened_patches(
+                below, _SECOND_SIDE, _SECOND_DAMPING, _DIRECTIONS, generator
+            )
             self.directions.copy_(whitening.T.reshape(self.directions.shape))
             self.directions_bias.copy_(bias)
             filters = _filters(patches, len(_GRIDS) * self.second.shape[2], generator)
@@ -97,7 +101,7 @@ class PatchesEncoder(Encoder):
         self.mean.copy_(features.mean(0))
         self.scale.copy_((features.sub_(self.mean).square().mean() + _ROOT_FLOOR).rsqrt())
         count = min(len(self.loud), max(len(x) - _FEW_IMAGES, 0) // _IMAGES_A_DIRECTION)
-        self.loud[:count] = _loud_directions(features.mul_(self.scale), count)
+        self.loud[:count] = _shrinking_axes(features.mul_(self.scale), count)
         self._identify()
 
     @torch.no_grad()
@@ -105,10 +109,10 @@ class PatchesEncoder(Encoder):
         if not self.drawn or not x.shape[0]:
             return x.new_zeros(x.shape[0], self.units)
         if exporting() or torch.compiler.is_compiling():  # a graph can neither count chunks nor look them up
-            return self._evened(self._features(x))
+            return self._whiten(self._features(x))
 
         def compute(new: Tensor) -> Tensor:
-            return _in_chunks(self._evened, _in_chunks(self._features, new, _CPU_CHUNK), _LARGE_CHUNK)
+            return _in_chunks(self._whiten, _in_chunks(self._features, new, _CPU_CHUNK), _LARGE_CHUNK)
 
         if self.mean.dtype != torch.float32:  # the store holds no other type
             return compute(x)
@@ -118,7 +122,7 @@ class PatchesEncoder(Encoder):
     def forward(self, features: Tensor) -> Tensor:
         return features.to(self.mean.dtype)
 
-    def _evened(self, features: Tensor) -> Tensor:
+    def _whiten(self, features: Tensor) -> Tensor:
         features = (features - self.mean) * self.scale
         return features - features @ self.loud.T @ self.loud
 
@@ -156,15 +160,18 @@ class PatchesEncoder(Encoder):
 
 
 def _in_chunks(function: Callable[[Tensor], Tensor], x: Tensor, on_cpu: int) -> Tensor:
-    def precisely(chunk: Tensor) -> Tensor:
+    def at_full_precision(chunk: Tensor) -> Tensor:
         with without_autocast(x.device):
             return function(chunk)
 
-    return in_chunks(precisely, x, on_cpu if x.is_cpu else _LARGE_CHUNK)
+    return in_chunks(at_full_precision, x, on_cpu if x.is_cpu else _LARGE_CHUNK)
 
 
-def _loud_directions(centred: Tensor, count: int) -> Tensor:
-    """Rows ``L`` for which ``f - f LᵀL`` deviates no more along ``count`` principal axes than along the next."""
+def _shrinking_axes(centred: Tensor, count: int) -> Tensor:
+    """Return the rows ``L`` of a partial PCA whitening, ``f - f LᵀL``.
+
+    It shrinks the deviation along the first ``count`` principal axes to that along the next one.
+    """
     centred = centred.cpu().double()
     variances, mixes = torch.linalg.eigh(centred @ centred.T / len(centred))  # images are fewer than units
     # No axis goes below a unit's own deviation, or a task of a few repeated images would be wiped out.
@@ -173,10 +180,13 @@ def _loud_directions(centred: Tensor, count: int) -> Tensor:
     return axes * (1 - deviations[count] / deviations[:count, None]).sqrt()
 
 
-def _whitened(
+def _whitened_patches(
     images: Tensor, side: int, damping: float, directions: int | None, generator: torch.Generator
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """Random patches ``p`` as ``p @ whitening + bias``, and those two. All are float64, on the CPU."""
+    """Draw random patches ``p``, and return ``p @ whitening + bias``, ``whitening`` and ``bias``.
+
+    All three are float64, on the CPU.
+    """
     windows = images.cpu().unfold(2, side, 1).unfold(3, side, 1)
     image, row, column = (torch.randint(windows.shape[i], [_PATCHES], generator=generator) for i in (0, 2, 3))
     patches = windows[image, :, row, column].flatten(1).double()
@@ -187,7 +197,7 @@ def _whitened(
 
 
 def _filters(patches: Tensor, count: int, generator: torch.Generator) -> Tensor:
-    """``count`` of the patches as columns of one length, to which the patches respond with unit deviation."""
+    """Draw ``count`` patches as filters: columns of equal length, to which the patches respond with unit variance."""
     rows = torch.randperm(max(count, len(patches)), generator=generator)[:count] % len(patches)
     filters = F.normalize(patches[rows]).T
     variance = (filters * (patches.T.cov() @ filters)).sum(0).mean()
@@ -200,12 +210,15 @@ def _root(pooled: Tensor) -> Tensor:
 
 
 def _resizing(side: int) -> Tensor:
-    """The matrix ``(32, side)`` that resizes a column of pixels. ONNX has products where it lacks antialiasing."""
+    """Return the matrix ``(32, side)`` that resizes a column of pixels.
+
+    ONNX lacks antialiased resizing, but has matrix products.
+    """
     return F.interpolate(torch.eye(side)[None, None], (_SIDE, side), mode="bilinear", antialias=True)[0, 0]
 
 
 def _pools() -> Tensor:
-    """For each cell of each grid, its weights on the second layer's positions. Two cells of a side overlap."""
+    """Return each grid cell's pooling weights on the second layer's positions. Neighbouring cells overlap."""
     half = (torch.arange(_POSITIONS) < _WINDOW) / _WINDOW
     halves = torch.stack([half, half.flip(0)])
     sides = {1: halves.mean(0, keepdim=True), 2: halves}

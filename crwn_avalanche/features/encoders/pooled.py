@@ -1,4 +1,4 @@
-"""An encoder for images: two layers of sparse random filters, each pooled over nearby positions."""
+"""The ``pooled`` encoder for images: two layers of sparse random convolutions, each with average pooling."""
 
 import math
 from collections.abc import Sequence
@@ -55,7 +55,7 @@ class PooledEncoder(Encoder):
         if self.shrink != [1, 1]:
             images = F.avg_pool2d(images, self.shrink)
         images = blur(images)
-        if not self.tiled(x):
+        if not self.takes_sparse_path(x):
             return self.second(self.first(images)).flatten(1)[:, : self.units]
         features = x.new_empty(len(x), self.units)
         for start in range(0, len(x), _TILE_BATCH):
@@ -71,10 +71,10 @@ class PooledEncoder(Encoder):
 
 
 class _Layer(nn.Module):
-    """Filters, rectifies, pools, takes the root, and standardises over the filters at each position.
+    """One layer: convolution, ReLU, average pooling, square root, and standardisation over the filters.
 
     A filter has a few taps, half of them positive. Pooling is onto ``grid``, with windows that overlap, or
-    else 2 × 2.
+    else 2 × 2. Each position is standardised by itself.
     """
 
     taps: Tensor
@@ -107,19 +107,19 @@ class _Layer(nn.Module):
         drawn = distinct(filters, taps, math.prod(self.window), generator)
         self.register_buffer("taps", drawn.gather(1, torch.rand(drawn.shape, generator=generator).argsort()))
         self.register_buffer("signs", torch.tensor([1.0, -1.0] * (taps // 2)) / taps**0.5)
-        self._wire()
+        self._build_index()
 
-    def _wire(self) -> None:
-        """Spell out, for each filter at each position, which cells of the input its taps read."""
+    def _build_index(self) -> None:
+        """Compute ``index``: for each filter at each position, the cells of the input that its taps read."""
         cells = _windows(self.shape, self.window[1:], (1, 1), self.taps.device)
         self.register_buffer("index", cells.flatten(0, 1)[self.taps].mT.contiguous(), persistent=False)
 
     def _load_from_state_dict(self, *args: Any, **kwargs: Any) -> None:
         super()._load_from_state_dict(*args, **kwargs)
-        self._wire()
+        self._build_index()
 
     def forward(self, x: Tensor) -> Tensor:
-        """The layer as a convolution, on ``(batch, channels, height, width)``."""
+        """Apply the layer to ``(batch, channels, height, width)``, as a dense convolution."""
         weight = self.signs.new_zeros(len(self.taps), math.prod(self.window))
         weight = weight.scatter(1, self.taps, self.signs.expand_as(self.taps)).view(-1, *self.window)
         responses = (F.conv2d(x, weight) - self.threshold).relu()
@@ -128,7 +128,7 @@ class _Layer(nn.Module):
         return centred * (centred.square().mean(1, keepdim=True) + _NOISE_FLOOR).rsqrt()
 
     def batch_last(self, x: Tensor) -> Tensor:
-        """The same on ``(channels, height, width, batch)``, where filters and pools sum whole rows."""
+        """Apply the layer to ``(channels, height, width, batch)``, where filtering and pooling sum whole rows."""
         table = x.flatten(0, 2)
         positions = math.prod(self.positions)
         step = max(_TILE_UNITS // positions, 1)
@@ -137,10 +137,10 @@ class _Layer(nn.Module):
         sums = x.new_empty(len(self.index), pools.shape[1], x.shape[-1])
         for index, out in zip(self.index.split(step), sums.split(step), strict=True):
             tile = _sum_rows(table, index.flatten(0, 1), signs[: len(index) * positions])
-            pooled = _sum_rows(tile.clamp_min_(self.threshold), pools[: len(index)].flatten(0, 1))
-            pooled.div_(math.prod(self.pool)).add_(_ROOT_FLOOR - self.threshold)
+            means = _sum_rows(tile.clamp_min_(self.threshold), pools[: len(index)].flatten(0, 1))
+            means.div_(math.prod(self.pool)).add_(_ROOT_FLOOR - self.threshold)
             # This is the square root: MKL's own takes several times as long.
-            torch.mul(pooled, pooled.rsqrt(), out=out.flatten(0, 1))
+            torch.mul(means, means.rsqrt(), out=out.flatten(0, 1))
         centred = sums.sub_(sums.mean(0))
         scale = ((centred * centred).mean(0) + _NOISE_FLOOR).rsqrt()
         return centred.mul_(scale).view(*self.output_shape, -1)
@@ -151,14 +151,14 @@ def _sum_rows(table: Tensor, index: Tensor, weights: Tensor | None = None) -> Te
 
 
 def _positions(shape: Sequence[int]) -> list[int]:
-    """How many places a filter has along each side. It spans at most half of a small side."""
+    """Return the number of a filter's positions along each side. A filter spans at most half of a small side."""
     return [side - min(_FILTER_SIDE, math.ceil(side / 2)) + 1 for side in shape[1:]]
 
 
 def _windows(
     shape: Sequence[int], size: Sequence[int], stride: Sequence[int], device: torch.device
 ) -> Tensor:
-    """The flat indices in each window of an array, as ``(channels, cells of a window, windows)``."""
+    """Return the flat indices in each sliding window of an array, as ``(channels, cells of a window, windows)``."""
     cells = torch.arange(math.prod(shape), dtype=torch.int32, device=device).view(*shape)
     windows = cells.unfold(1, size[0], stride[0]).unfold(2, size[1], stride[1])
     return windows.flatten(3).flatten(1, 2).mT

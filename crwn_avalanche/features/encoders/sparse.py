@@ -1,4 +1,4 @@
-"""Encoders whose units each add up a few inputs, as sums of rows on a CPU and as a dense product elsewhere."""
+"""Sparse encoders, whose units each sum a few inputs: by gathering rows on a CPU, by a dense product elsewhere."""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -20,7 +20,7 @@ _LARGEST_DENSE = 2**26
 
 
 class SparseEncoder(Encoder):
-    """``relu(Cx)``, where row ``i`` of ``C`` is zero but for ``signs[i]`` at the columns ``index[i]``.
+    """Computes ``relu(Cx)``, where row ``i`` of ``C`` is zero except for ``signs[i]`` at the columns ``index[i]``.
 
     Attributes:
         signs: None if all are +1.
@@ -44,13 +44,13 @@ class SparseEncoder(Encoder):
         torch.empty(30 * 2**20, dtype=torch.uint8)
 
     def forward(self, features: Tensor) -> Tensor:
-        if not self.tiled(features):
-            return self._plain(features)
+        if not self.takes_sparse_path(features):
+            return self._dense(features)
         return torch.cat([torch.cat(list(self._tiles(part))) for part in features.split(_TILE_BATCH)], 1).T
 
     def read(self, features: Tensor, weights: Tensor) -> Tensor:
-        if not self.tiled(features):
-            return F.linear(self._plain(features), weights)
+        if not self.takes_sparse_path(features):
+            return F.linear(self._dense(features), weights)
         if len(features) > _TILE_BATCH:
             return torch.cat([self.read(part, weights) for part in features.split(_TILE_BATCH)])
         blocks = weights.split(_TILE_UNITS, 1) if self.units > _TILE_UNITS else [weights]
@@ -63,9 +63,11 @@ class SparseEncoder(Encoder):
         return super().read_with_context(features, readout, context)
 
     def fused(self, features: Tensor, readout: Tensor, context: Tensor) -> FusedLayer | None:
-        """``read_with_context`` on the compiled kernels, if they can do all that is asked with these tensors."""
+        """Return a compiled version of ``read_with_context``, or None if it does not support these tensors."""
         taps = Taps(self.index, self.signs)
-        if self.tiled(features) and fusable(features, self.inputs, taps, self.offset, readout, context):
+        if self.takes_sparse_path(features) and fusable(
+            features, self.inputs, taps, self.offset, readout, context
+        ):
             return FusedLayer(self.inputs, self.offset, self._mixing_taps(), taps, readout)
         return None
 
@@ -82,20 +84,20 @@ class SparseEncoder(Encoder):
         signs = torch.ones_like(self.index, dtype=self._dtype) if self.signs is None else self.signs
         return signs.new_zeros(self.units, self.inputs).scatter_(1, self.index.long(), signs)
 
-    def tiled(self, x: Tensor) -> bool:
+    def takes_sparse_path(self, x: Tensor) -> bool:
         too_large = self.kernel == "auto" and self.units * self.inputs > _LARGEST_DENSE
-        return super().tiled(x) or (too_large and not exporting() and len(x) > 0)
+        return super().takes_sparse_path(x) or (too_large and not exporting() and len(x) > 0)
 
     def _mixed(self, x: Tensor) -> Tensor:
-        """The linear step that comes before the sums."""
+        """Apply the linear step that comes before the sums."""
         return x if self.offset is None else x - torch.mv(x, self.offset)[:, None]
 
     def _mixing_taps(self) -> Taps | None:
-        """What ``_mixed`` does besides subtracting the ``offset``, for the fused kernel."""
+        """Return the sparse matrix that ``_mixed`` applies besides the ``offset``, for the compiled loops."""
         return None
 
     def _tiles(self, features: Tensor) -> Iterator[Tensor]:
-        """The activations as ``(some units, batch)``: in this layout a unit is a sum of whole rows."""
+        """Yield the activations in tiles ``(some units, batch)``. In this layout a unit is a sum of whole rows."""
         table = self._mixed(features.to(self._dtype)).T.contiguous()
         taps = self.index.shape[1]
         starts = torch.arange(0, _TILE_UNITS * taps, taps, dtype=torch.int32, device=table.device)
@@ -107,7 +109,7 @@ class SparseEncoder(Encoder):
                 index.flatten(), table, starts[: len(index)], mode="sum", per_sample_weights=signs
             ).relu_()
 
-    def _plain(self, features: Tensor) -> Tensor:
+    def _dense(self, features: Tensor) -> Tensor:
         x = self._mixed(features.to(self._dtype))
         if not exporting():
             return F.linear(x, self._matrix()).relu()
@@ -119,7 +121,7 @@ class SparseEncoder(Encoder):
 
 
 def distinct(rows: int, count: int, choices: int, generator: torch.Generator) -> Tensor:
-    """``(rows, count)``: in each row a uniformly drawn subset of ``range(choices)``, by Floyd's method."""
+    """Draw ``count`` of ``range(choices)`` without replacement for each of ``rows``, by Floyd's algorithm."""
     drawn = torch.empty(rows, count, dtype=torch.int64)
     for column, top in enumerate(range(choices - count, choices)):
         draw = torch.randint(top + 1, (rows,), generator=generator)
@@ -129,7 +131,7 @@ def distinct(rows: int, count: int, choices: int, generator: torch.Generator) ->
 
 @register("encoder", "paper")
 def paper_encoder(shape: Sequence[int], units: int, generator: torch.Generator) -> SparseEncoder:
-    """Each unit sums 7 distinct inputs, less the mean of that sum over all units."""
+    """Build the paper's encoder: each unit sums 7 distinct inputs, less the mean of that sum over all units."""
     inputs = math.prod(shape)
     if inputs < 2:
         raise CRWNError("the paper's encoder needs at least 2 inputs. Use encoder='gaussian'.")

@@ -1,1 +1,1 @@
-"""The compiled CPU kernel of a sparse layer with a context."""
+"""Compiled CPU loops for a sparse layer with a context."""

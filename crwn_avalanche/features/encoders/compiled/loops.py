@@ -10,14 +10,14 @@ from typing import Any, NamedTuple
 
 from crwn_avalanche.features.encoders.compiled.machine_code import Function
 
-Kernel = Callable[..., None]
+Loop = Callable[..., None]
 # Each group of outputs takes a pass over the units. A pass over kept units is cheap, so those groups are small
 # enough for any processor's registers.
 _OUTPUTS_AT_ONCE, _OUTPUTS_AT_ONCE_IF_KEPT = 12, 5
 
 
-class Sums(NamedTuple):
-    """``units`` sums of ``taps`` rows, each with a factor if ``weighted``."""
+class SparseShape(NamedTuple):
+    """The shape of a sparse matrix: ``units`` rows of ``taps`` entries, which are ones unless it is ``weighted``."""
 
     units: int
     taps: int
@@ -25,33 +25,37 @@ class Sums(NamedTuple):
 
 
 class Sizes(NamedTuple):
-    """All that a layer's kernels are compiled for."""
+    """The sizes that a layer's loops are compiled for."""
 
     inputs: int
-    sums: Sums
+    matrix: SparseShape
     outputs: int
     lanes: int
 
 
-def _unit(code: Function, sums: Sums, table: Any, columns: Any, factors: Any, unit: Any) -> Any:
+def _unit(code: Function, matrix: SparseShape, table: Any, columns: Any, factors: Any, unit: Any) -> Any:
+    """Emit the code that sums one unit's rows of the table."""
     total = None
-    for tap in range(sums.taps):
-        row = code.load(code.at(table, code.position(code.at(columns, unit, sums.taps, tap)), code.lanes))
-        if sums.weighted:
-            factor = code.spread(code.at(factors, unit, sums.taps, tap))
+    for tap in range(matrix.taps):
+        row = code.load(code.at(table, code.position(code.at(columns, unit, matrix.taps, tap)), code.lanes))
+        if matrix.weighted:
+            factor = code.spread(code.at(factors, unit, matrix.taps, tap))
             total = code.multiply(row, factor) if total is None else code.multiply_add(row, factor, total)
         else:
             total = row if total is None else code.add(total, row)
     return total
 
 
-def _column(code: Function, matrix: Any, width: int, column: Any) -> list[Any]:
-    """The addresses of one column of ``matrix (lanes, width)``."""
-    return [code.at(matrix, column, 1, lane * width) for lane in range(code.lanes)]
+def _column(code: Function, array: Any, width: int, column: Any) -> list[Any]:
+    """Return the addresses of one column of ``array (lanes, width)``."""
+    return [code.at(array, column, 1, lane * width) for lane in range(code.lanes)]
 
 
-def _for_each_tile(code: Function, sizes: list[int], body: Callable[..., None]) -> Kernel:
-    """The first arrays have so many numbers for each tile, and ``body`` gets a tile's part of them."""
+def _for_each_tile(code: Function, sizes: list[int], body: Callable[..., None]) -> Loop:
+    """Compile a loop that runs ``body`` on each tile.
+
+    The first arrays hold ``sizes[i]`` numbers for each tile, and ``body`` gets that tile's slice of them.
+    """
 
     def tile(number: Any) -> None:
         own = [code.at(array, number, size) for array, size in zip(code.arrays, sizes, strict=False)]
@@ -62,8 +66,8 @@ def _for_each_tile(code: Function, sizes: list[int], body: Callable[..., None]) 
 
 
 @functools.cache
-def table_kernel(inputs: int, centred: bool, lanes: int) -> Kernel:
-    """Fills ``table (inputs, lanes)`` with ``x.T``, less ``x @ offset`` if ``centred``."""
+def table_loop(inputs: int, centred: bool, lanes: int) -> Loop:
+    """Compile the loop that fills ``table (inputs, lanes)`` with ``x.T``, less ``x @ offset`` if ``centred``."""
     code = Function(3, lanes)
 
     def body(x: Any, table: Any, offset: Any) -> None:
@@ -82,26 +86,26 @@ def table_kernel(inputs: int, centred: bool, lanes: int) -> Kernel:
 
 
 @functools.cache
-def mixing_kernel(sums: Sums, lanes: int) -> Kernel:
-    """Fills ``mixed``, a table of the same size as ``table``, with the sums as they are."""
+def mixing_loop(matrix: SparseShape, lanes: int) -> Loop:
+    """Compile the loop that fills ``mixed`` with the sparse matrix times ``table``, without a ReLU."""
     code = Function(4, lanes)
 
     def body(table: Any, mixed: Any, columns: Any, factors: Any) -> None:
         def one_row(i: Any) -> None:
-            code.store(_unit(code, sums, table, columns, factors, i), code.at(mixed, i, lanes))
+            code.store(_unit(code, matrix, table, columns, factors, i), code.at(mixed, i, lanes))
 
-        code.repeat(sums.units, one_row)
+        code.repeat(matrix.units, one_row)
 
-    return _for_each_tile(code, [sums.units * lanes] * 2, body)
+    return _for_each_tile(code, [matrix.units * lanes] * 2, body)
 
 
 @functools.cache
-def forward_kernel(sizes: Sizes, keeps: bool) -> Kernel:
-    """Fills ``logits (lanes, outputs)`` with ``(h ⊙ context) @ readout.T``.
+def forward_loop(sizes: Sizes, keeps: bool) -> Loop:
+    """Compile the loop that fills ``logits (lanes, outputs)`` with ``(h ⊙ context) @ readout.T``.
 
-    Only if it ``keeps`` the units does it touch ``hidden (units, lanes)``, which it fills with ``h``.
+    With ``keeps`` it also saves ``h`` in ``hidden (units, lanes)``, which it otherwise does not touch.
     """
-    inputs, sums, outputs, lanes = sizes
+    inputs, matrix, outputs, lanes = sizes
     code = Function(7, lanes)
 
     def body(
@@ -111,32 +115,34 @@ def forward_kernel(sizes: Sizes, keeps: bool) -> Kernel:
             if keeps and group.start:
                 active = code.load(code.at(hidden, unit, lanes))
             else:
-                active = code.rectify(_unit(code, sums, table, columns, factors, unit))
+                active = code.rectify(_unit(code, matrix, table, columns, factors, unit))
                 if keeps:
                     code.store(active, code.at(hidden, unit, lanes))
             scaled = code.multiply(active, code.spread(code.at(context, unit)))
             return [
-                code.multiply_add(scaled, code.spread(code.at(readout, unit, 1, output * sums.units)), total)
+                code.multiply_add(
+                    scaled, code.spread(code.at(readout, unit, 1, output * matrix.units)), total
+                )
                 for output, total in zip(group, totals, strict=True)
             ]
 
         at_once = _OUTPUTS_AT_ONCE_IF_KEPT if keeps else _OUTPUTS_AT_ONCE
         for first in range(0, outputs, at_once):
             group = range(outputs)[first : first + at_once]
-            totals = code.repeat(sums.units, functools.partial(add_unit, group), *[code.zeros] * len(group))
+            totals = code.repeat(matrix.units, functools.partial(add_unit, group), *[code.zeros] * len(group))
             for output, total in zip(group, totals, strict=True):
                 code.scatter(total, _column(code, logits, outputs, output))
 
-    return _for_each_tile(code, [inputs * lanes, sums.units * lanes, lanes * outputs], body)
+    return _for_each_tile(code, [inputs * lanes, matrix.units * lanes, lanes * outputs], body)
 
 
 @functools.cache
-def gradient_kernel(sizes: Sizes, kept: bool) -> Kernel:
-    """Fills ``gradient (units,)`` with the sum over the lanes of ``h ⊙ (delta @ readout)``.
+def gradient_loop(sizes: Sizes, kept: bool) -> Loop:
+    """Compile the loop that fills ``gradient (units,)`` with ``h ⊙ (delta @ readout)``, summed over the lanes.
 
     Its ``table`` holds ``h`` if that was ``kept``, and else the inputs, from which it computes ``h`` again.
     """
-    inputs, sums, outputs, lanes = sizes
+    inputs, matrix, outputs, lanes = sizes
     code = Function(6, lanes)
 
     def body(table: Any, delta: Any, gradient: Any, columns: Any, factors: Any, readout: Any) -> None:
@@ -146,15 +152,15 @@ def gradient_kernel(sizes: Sizes, kept: bool) -> Kernel:
             back = code.zeros
             for output, each in enumerate(deltas):
                 back = code.multiply_add(
-                    code.spread(code.at(readout, unit, 1, output * sums.units)), each, back
+                    code.spread(code.at(readout, unit, 1, output * matrix.units)), each, back
                 )
             if kept:
                 active = code.load(code.at(table, unit, lanes))
             else:
-                active = code.rectify(_unit(code, sums, table, columns, factors, unit))
+                active = code.rectify(_unit(code, matrix, table, columns, factors, unit))
             code.store(code.sum_of_lanes(code.multiply(active, back)), code.at(gradient, unit))
 
-        code.repeat(sums.units, one_unit)
+        code.repeat(matrix.units, one_unit)
 
-    rows = sums.units if kept else inputs
-    return _for_each_tile(code, [rows * lanes, lanes * outputs, sums.units], body)
+    rows = matrix.units if kept else inputs
+    return _for_each_tile(code, [rows * lanes, lanes * outputs, matrix.units], body)

@@ -1,4 +1,4 @@
-"""Loops over vectors of floats, compiled for this processor when they are first needed.
+"""A small JIT compiler for loops over SIMD vectors of floats, built on llvmlite.
 
 llvmlite brings the compiler with it and takes some milliseconds for a loop, so nothing is kept on disk.
 """
@@ -15,7 +15,7 @@ _FLOAT, _INT32, _INT64 = ir.FloatType(), ir.IntType(32), ir.IntType(64)
 
 @functools.cache
 def can_run() -> bool:
-    """A hardened system may forbid a process to run code that it has written itself."""
+    """Return whether this process may run generated code, which a hardened system can forbid."""
     try:
         binding.check_jit_execution()
     except OSError:
@@ -32,21 +32,24 @@ def _features() -> str:
 
 
 def has_wide_registers() -> bool:
-    """Whether a dozen vectors fit the processor's registers. Otherwise about five do."""
+    """Return whether the processor has AVX-512, whose registers hold a dozen of our vectors instead of about five."""
     return "+avx512f" in _features()
 
 
 def lanes() -> int:
-    """The floats of a vector. It spans two registers, so that each number read from a matrix serves both."""
+    """Return the number of floats in a vector.
+
+    A vector spans two registers, so that each number read from a matrix serves both.
+    """
     return 32 if has_wide_registers() else 16
 
 
-def _whole(number: Any) -> Any:
+def _as_int64(number: Any) -> Any:
     return _INT64(number) if isinstance(number, int) else number
 
 
 class Function:
-    """A function that is being written. It takes a ``count``, and the addresses of ``arrays`` of 32-bit numbers.
+    """A builder of one LLVM function, which takes a ``count`` and the addresses of ``arrays`` of 32-bit numbers.
 
     Each method adds instructions and returns a handle on their result. Positions count numbers, not bytes.
     """
@@ -62,8 +65,8 @@ class Function:
         self.add, self.subtract, self.multiply = self._code.fadd, self._code.fsub, self._code.fmul
 
     def at(self, array: Any, row: Any, stride: int = 1, column: int = 0) -> Any:
-        """The address of ``array[row * stride + column]``."""
-        start = self._code.gep(array, [self._code.mul(_whole(row), _INT64(stride))], source_etype=_FLOAT)
+        """Return the address of ``array[row * stride + column]``."""
+        start = self._code.gep(array, [self._code.mul(_as_int64(row), _INT64(stride))], source_etype=_FLOAT)
         return self._code.gep(start, [_INT64(column)], source_etype=_FLOAT)
 
     def position(self, address: Any) -> Any:
@@ -73,14 +76,14 @@ class Function:
         return self._code.load(address, typ=self._vector, align=4)
 
     def collect(self, addresses: Sequence[Any]) -> Any:
-        """A vector whose first lanes hold the floats at these addresses."""
+        """Gather the floats at these addresses into the first lanes of a vector."""
         vector = self.zeros
         for lane, address in enumerate(addresses):
             vector = self._code.insert_element(vector, self._code.load(address, typ=_FLOAT), _INT32(lane))
         return vector
 
     def spread(self, address: Any) -> Any:
-        """One float in every lane."""
+        """Broadcast the float at this address to every lane."""
         return self._shuffle(self.collect([address]), [0] * self.lanes)
 
     def store(self, value: Any, address: Any) -> None:
@@ -94,7 +97,7 @@ class Function:
         return self.add(self.multiply(one, other, flags=["contract"]), to, flags=["contract"])
 
     def rectify(self, vector: Any) -> Any:
-        """Like torch's ReLU, it lets a NaN through."""
+        """Apply a ReLU. Like torch's, it lets a NaN through."""
         return self._code.select(self._code.fcmp_ordered("<", vector, self.zeros), self.zeros, vector)
 
     def sum_of_lanes(self, vector: Any) -> Any:
@@ -109,7 +112,7 @@ class Function:
         return self._code.shuffle_vector(vector, vector, mask)
 
     def repeat(self, count: Any, body: Callable[..., Any], *start: Any) -> Sequence[Any]:
-        """``values = body(i, *values)`` for each ``i`` below ``count``, which is at least 1."""
+        """Emit a loop of ``values = body(i, *values)`` for each ``i`` below ``count``, which must be at least 1."""
         code = self._code
         before, inside, after = code.block, code.append_basic_block(), code.append_basic_block()
         code.branch(inside)
@@ -120,12 +123,12 @@ class Function:
         for value, at_first, then in zip(current, first, following, strict=True):
             value.add_incoming(at_first, before)
             value.add_incoming(then, code.block)
-        code.cbranch(code.icmp_signed("<", following[0], _whole(count)), inside, after)
+        code.cbranch(code.icmp_signed("<", following[0], _as_int64(count)), inside, after)
         code.position_at_end(after)
         return following[1:]
 
     def compile(self) -> Callable[..., None]:
-        """The function, to be called with addresses. It checks none of them, and releases Python's lock."""
+        """Compile the function. The result takes raw addresses, checks none of them, and releases the GIL."""
         self._code.ret_void()
         binding.initialize_native_target()
         binding.initialize_native_asmprinter()
