@@ -1,4 +1,4 @@
-"""What devices differ in."""
+"""Helpers for the differences between the CPU, CUDA and Apple's MPS."""
 
 import contextlib
 
@@ -7,13 +7,13 @@ from torch import Tensor
 
 
 def wide_device(device: torch.device | str) -> torch.device:
-    """Where sums in float64 are kept: on ``device`` if it has that type, which Apple's lacks, else on the CPU."""
+    """Return the device for float64 sums: ``device`` if it supports float64, which MPS does not, else the CPU."""
     device = torch.device(device)
     return device if device.type in ("cpu", "cuda") else torch.device("cpu")
 
 
 def moved(tensor: Tensor, device: torch.device) -> Tensor:
-    """``tensor`` on ``device``, without a wait where that is safe.
+    """Move ``tensor`` to ``device``, without blocking where that is safe.
 
     CUDA has taken its copy of pageable memory when the call returns. Apple's device reads it later, when it
     may have been freed, and a copy to the CPU may be read before it has arrived.
@@ -22,8 +22,10 @@ def moved(tensor: Tensor, device: torch.device) -> Tensor:
 
 
 def without_autocast(device: torch.device) -> contextlib.AbstractContextManager:
-    """torch refuses even to switch autocast off on a device for which that version has none."""
-    has_autocast = getattr(torch.amp, "is_autocast_available", ("cpu", "cuda").__contains__)
-    return (
-        torch.autocast(device.type, enabled=False) if has_autocast(device.type) else contextlib.nullcontext()
-    )
+    """Return a context manager that disables autocast on ``device``."""
+    # torch refuses even to disable autocast on a device for which that version has none. Before 2.4 it cannot be asked.
+    if hasattr(torch.amp, "is_autocast_available"):
+        available = torch.amp.is_autocast_available(device.type)
+    else:
+        available = device.type in ("cpu", "cuda")
+    return torch.autocast(device.type, enabled=False) if available else contextlib.nullcontext()

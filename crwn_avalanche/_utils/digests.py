@@ -1,4 +1,4 @@
-"""Knowing tensors by their content."""
+"""Content hashes of tensors."""
 
 import hashlib
 import json
@@ -9,7 +9,10 @@ from torch import Tensor
 
 
 def tensors_digest(tensors: Mapping[str, Tensor], about: object) -> str:
-    """The SHA-256 of tensors by name and of JSON values. Task files store it, so it must never change."""
+    """Return the SHA-256 of named tensors and of the JSON values ``about``.
+
+    Task files store the result, so the algorithm must never change.
+    """
     digest = hashlib.sha256(json.dumps(about, sort_keys=True).encode())
     for key, tensor in sorted(tensors.items()):
         if tensor.numel():

@@ -1,4 +1,4 @@
-"""The error that bad input raises, the warning for doubtful input, and the checks that many arguments share."""
+"""The package's exceptions and warning, and validation of common arguments."""
 
 import contextlib
 import difflib
@@ -15,11 +15,11 @@ import psutil
 
 
 class CRWNError(ValueError):
-    """Something the user can mend. The command line prints it without a traceback."""
+    """An error that the user can fix. The command line prints it without a traceback."""
 
 
 class NotApplicable(CRWNError):
-    """The model has nothing that this operation could work on."""
+    """The operation does not apply to this model, which has nothing for it to work on."""
 
 
 class CRWNWarning(UserWarning):
@@ -27,13 +27,13 @@ class CRWNWarning(UserWarning):
 
 
 def warn(message: str, stacklevel: int = 2) -> None:
-    """``warnings.warn`` with our class. ``stacklevel`` counts from the caller, as it does there."""
+    """Issue a ``CRWNWarning``. ``stacklevel`` counts from the caller, as in ``warnings.warn``."""
     warnings.warn(message, CRWNWarning, stacklevel=stacklevel + 1)
 
 
 @contextlib.contextmanager
 def without_logs(level: int) -> Iterator[None]:
-    """Drop what libraries log at this level or below."""
+    """Suppress log records at this level or below."""
     before = logging.root.manager.disable
     logging.disable(max(before, level))
     try:
@@ -63,7 +63,7 @@ def check_choice(name: str, value: object, choices: Collection[str]) -> None:
 
 
 def suggest(word: object, choices: Collection[str]) -> str:
-    """A sentence with the nearest choice, or with all of them."""
+    """Return a sentence that suggests the closest choice, or lists all of them."""
     spelled = {choice.lower(): choice for choice in choices}
     close = difflib.get_close_matches(str(word).lower(), list(spelled), n=1, cutoff=0.7)
     return f"Did you mean {spelled[close[0]]!r}?" if close else f"Choose from: {', '.join(choices)}."
@@ -78,7 +78,7 @@ def memory_bytes() -> float:
 
 
 def check_memory(what: str, size: float) -> None:
-    """Refuse, before it is allocated, something of ``size`` bytes that would fill half the memory."""
+    """Raise before an allocation of ``size`` bytes that would take more than half of the machine's memory."""
     limit = memory_bytes() / 2
     if size > limit:
         raise CRWNError(
@@ -88,7 +88,7 @@ def check_memory(what: str, size: float) -> None:
 
 
 def differences(old: Any, new: Any, name: str = "") -> list[str]:
-    """A phrase for each value that differs between two trees of JSON values."""
+    """Describe each value that differs between two trees of JSON values."""
     if isinstance(old, dict) and isinstance(new, dict):
         keys = {**old, **new}
         return [

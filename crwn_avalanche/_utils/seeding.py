@@ -1,4 +1,4 @@
-"""Repeatable numbers. Every draw has a seed of its own purpose, so no draw depends on an earlier one."""
+"""Reproducible randomness. Each purpose derives its own seed, so no draw depends on an earlier one."""
 
 import hashlib
 import random
@@ -15,13 +15,13 @@ def derive_seed(seed: int, *purpose: object) -> int:
 
 
 def generator(seed: int, *purpose: object) -> torch.Generator:
-    """A CPU generator: drawing on the CPU gives every device the same numbers."""
+    """Return a CPU generator seeded for this purpose. Drawing on the CPU gives every device the same numbers."""
     return torch.Generator().manual_seed(derive_seed(seed, *purpose))
 
 
 @contextmanager
 def seeded(seed: int, device: torch.device | None = None) -> Iterator[None]:
-    """Seed the global generators, which plugins and transforms draw from, and put them back afterwards."""
+    """Seed the global generators, which plugins and transforms draw from, and restore their state on exit."""
     gpu = getattr(torch, device.type) if device is not None and device.type in ("cuda", "mps") else None
     python_state, numpy_state, cpu_state = random.getstate(), np.random.get_state(), torch.get_rng_state()
     # Apple has one device, and older torch takes no argument for it.
@@ -45,7 +45,10 @@ def seeded(seed: int, device: torch.device | None = None) -> Iterator[None]:
 
 @contextmanager
 def using_threads(count: int) -> Iterator[None]:
-    """Fix torch's thread count: it decides the order of sums, and so the last bits of every result."""
+    """Set torch's thread count, and restore it on exit.
+
+    The count decides the order of summation, and so the last bits of every result.
+    """
     before = torch.get_num_threads()
     if before == count:
         yield

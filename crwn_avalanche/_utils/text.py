@@ -1,4 +1,4 @@
-"""Text for people: numbers, and users' text made safe where a program would read it as code."""
+"""Formatting of numbers and tables, and escaping of users' text for terminals, CSV, Markdown and LaTeX."""
 
 import csv
 import io
@@ -25,22 +25,30 @@ _LATEX = {
 
 
 def printable(text: object) -> str:
-    """One line for a terminal, with control characters and bytes that are no text written as escapes."""
+    """Escape control characters and undecodable bytes, so that the text prints as one line in a terminal."""
     return _UNPRINTABLE.sub(lambda sign: repr(sign[0])[1:-1], str(text))
 
 
 def spreadsheet_safe(text: str) -> str:
-    """A leading apostrophe keeps a spreadsheet from running the cell as a formula."""
+    """Prefix an apostrophe to a cell that a spreadsheet would run as a formula."""
     formula = text.startswith(("\t", "\r")) or text.lstrip().startswith(("=", "+", "-", "@"))
     return f"'{text}" if formula else text
 
 
 def csv_bytes(rows: Iterable[Iterable[Any]], number: Callable[[Any], str] = str) -> bytes:
-    """With a byte-order mark, without which spreadsheets misread anything but ASCII. None is an empty cell."""
+    """Encode rows as CSV in UTF-8. None becomes an empty cell.
+
+    The result starts with a byte-order mark, without which spreadsheets misread anything but ASCII.
+    """
+
+    def formatted(cell: Any) -> str:
+        if cell is None:
+            return ""
+        return spreadsheet_safe(cell) if isinstance(cell, str) else number(cell)
+
     text = io.StringIO()
     for row in rows:
-        cells = ["" if c is None else spreadsheet_safe(c) if isinstance(c, str) else number(c) for c in row]
-        csv.writer(text).writerow(cells)
+        csv.writer(text).writerow(map(formatted, row))
     return text.getvalue().encode("utf-8-sig", "backslashreplace")
 
 
@@ -54,7 +62,7 @@ def markdown_safe(text: str) -> str:
 
 
 def markdown_table(header: Sequence[str], body: Iterable[Sequence[str]], texts: int) -> str:
-    """The first ``texts`` columns are set to the left, and the others to the right."""
+    """Format a Markdown table. The first ``texts`` columns are left-aligned, and the others right-aligned."""
     lines = [f"| {' | '.join(map(markdown_safe, cells))} |" for cells in (header, *body)]
     lines.insert(1, "|" + " --- |" * texts + " ---: |" * (len(header) - texts))
     return "\n".join(lines)
@@ -65,7 +73,7 @@ def latex_safe(text: str) -> str:
 
 
 def counted(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'s' * (number != 1)}"
+    return f"1 {noun}" if number == 1 else f"{number:,} {noun}s"
 
 
 def percent(value: float | None, deviation: float | None = None) -> str:

@@ -1,4 +1,4 @@
-"""How tasks relate, as data. Nothing here draws, changes a model or uses the global random generators.
+"""Analyses of how tasks relate. They return data, and never draw, change a model or use the global generators.
 
 An analysis that has nothing to work on raises ``NotApplicable`` with the reason.
 """

@@ -1,4 +1,4 @@
-"""The cosine matrix of task vectors, and a flat map of it."""
+"""Cosine similarities between task vectors, and their embedding in two dimensions."""
 
 import dataclasses
 from collections.abc import Sequence
@@ -15,7 +15,7 @@ _BLOCK_NUMBERS = 2**22  # 16 MB: hundreds of SupSup masks as floats would not fi
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class ContextMatrix:
-    """How alike the vectors of every two tasks are.
+    """The cosine similarity between the vectors of every two tasks.
 
     Attributes:
         cosines: ``(tasks, tasks)``, symmetric, with ones on the diagonal.
@@ -41,7 +41,7 @@ class ContextMatrix:
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class TaskMap:
-    """The tasks as points in a plane, where alike tasks lie close together.
+    """An embedding of the tasks in two dimensions, where similar tasks lie close together.
 
     Attributes:
         points: ``(tasks, 2)``.
@@ -64,7 +64,7 @@ def context_matrix(
     initial: bool = False,
     names: Sequence[str] | None = None,
 ) -> ContextMatrix:
-    """Cosines between the model's task vectors: contexts, SupSup's masks or BatchEnsemble's factors.
+    """Compute the cosines between task vectors: contexts, SupSup's masks or BatchEnsemble's factors.
 
     Args:
         model: A model with a vector for each task, such as ``FlyNet``.
@@ -118,7 +118,7 @@ def _direction(vector: Tensor, name: str, initial: bool) -> Tensor:
 
 
 def task_map(matrix: ContextMatrix) -> TaskMap:
-    """The two directions in which the task vectors, scaled to length 1, spread most.
+    """Embed the tasks in two dimensions: the principal axes of their vectors, scaled to length 1.
 
     This is classical multidimensional scaling: it has no settings and no random start.
 
@@ -133,7 +133,7 @@ def task_map(matrix: ContextMatrix) -> TaskMap:
 
 
 def coordinates(products: np.ndarray) -> np.ndarray:
-    """Points ``(n, n)`` with these inner products, the widest axis first."""
+    """Return points ``(n, n)`` that have these inner products, with the axis of most variance first."""
     values, vectors = np.linalg.eigh(products)
     points = (vectors * np.sqrt(np.where(values > 1e-12, values, 0)))[:, ::-1]
     # An eigenvector's sign is arbitrary. Fixing it keeps the map from flipping as tasks arrive.

@@ -1,4 +1,4 @@
-"""Random examples of each task, from whatever form the data has."""
+"""Draw random examples of each task from a stream, a benchmark or a dict of datasets."""
 
 import dataclasses
 import itertools
@@ -19,8 +19,8 @@ _FORMS = (
 )
 
 
-class _Part(NamedTuple):
-    """A dataset, or some ``rows`` of it, with its task label and the position of its experience."""
+class _TaskDataset(NamedTuple):
+    """The examples of one task in one dataset (all, or some ``rows``), and the position of their experience."""
 
     label: int
     position: int
@@ -32,20 +32,20 @@ class Examples(NamedTuple):
     """The examples of one task, which may be spread over several datasets."""
 
     label: int
-    parts: list[_Part]
+    sources: list[_TaskDataset]
 
     def draw(self, count: int, seed: int) -> Iterator[tuple[Tensor, Tensor]]:
-        """Batches of inputs and classes: ``count`` distinct examples, or all if there are fewer.
+        """Yield batches of inputs and classes: ``count`` distinct random examples, or all if there are fewer.
 
         Each task draws rows of its own. Tasks often transform the same images, and an image paired with
         its own transform would pass for two examples of a class.
         """
-        sizes = [len(dataset if rows is None else rows) for *_, dataset, rows in self.parts]
+        sizes = [len(dataset if rows is None else rows) for *_, dataset, rows in self.sources]
         if not sum(sizes):
             raise CRWNError(f"the data of task {self.label} has no examples")
         chosen = torch.randperm(sum(sizes), generator=generator(seed, "examples", self.label))[:count]
         start = 0
-        for (*_, dataset, rows), size in zip(self.parts, sizes, strict=True):
+        for (*_, dataset, rows), size in zip(self.sources, sizes, strict=True):
             inside = chosen[(chosen >= start) & (chosen < start + size)] - start
             for first in range(0, len(inside), _BATCH):
                 batch = inside[first : first + _BATCH]
@@ -67,44 +67,48 @@ def _fetch(dataset: Any, rows: Tensor, seed: int) -> tuple[Tensor, Tensor]:
 
 
 def by_task(data: Any, model: ContinualModel) -> dict[int, Examples]:
-    """Sort ``data`` by task label: experiences, a benchmark (its test data), or a dict of datasets."""
-    parts = list(_parts(data))
+    """Group ``data`` by task label. It may be experiences, a benchmark (its test data), or a dict of datasets."""
+    sources = list(_task_datasets(data))
     # With a router, the strategy makes a task of each experience of a stream that has no task labels.
-    numbered = model.router is not None and len(model.tasks) > 1 and not any(part.label for part in parts)
+    numbered = (
+        model.router is not None and len(model.tasks) > 1 and not any(source.label for source in sources)
+    )
     tasks: dict[int, Examples] = {}
-    for part in parts:
-        label = part.position if numbered else part.label
-        tasks.setdefault(label, Examples(label, [])).parts.append(part)
+    for source in sources:
+        label = source.position if numbered else source.label
+        tasks.setdefault(label, Examples(label, [])).sources.append(source)
     return tasks
 
 
 def training_data(stream: TaskStream) -> TaskStream:
-    """The stream with its training data in the place that the analyses read."""
+    """Return the stream with its training data as the test data, which is what the analyses read."""
     return dataclasses.replace(stream, test=stream.train)
 
 
-def _parts(data: Any) -> Iterator[_Part]:
+def _task_datasets(data: Any) -> Iterator[_TaskDataset]:
     if isinstance(getattr(data, "data", None), TaskStream):
         data = data.data
     if isinstance(data, TaskStream):
-        yield from map(_Part, data.labels, itertools.count(), data.test)
+        yield from map(_TaskDataset, data.labels, itertools.count(), data.test)
     elif isinstance(data, Mapping):
-        yield from (_Part(label, label, dataset) for label, dataset in data.items())
+        yield from (_TaskDataset(label, label, dataset) for label, dataset in data.items())
     elif isinstance(stream := getattr(data, "test_stream", data), Iterable):
         for position, experience in enumerate(stream):
-            yield from _experience_parts(experience, getattr(experience, "current_experience", position))
+            yield from _experience_datasets(experience, getattr(experience, "current_experience", position))
     else:
         raise CRWNError(f"cannot read tasks from a {type(data).__name__}: {_FORMS}")
 
 
-def _experience_parts(experience: Any, position: int) -> Iterator[_Part]:
+def _experience_datasets(experience: Any, position: int) -> Iterator[_TaskDataset]:
     if not hasattr(experience, "dataset"):
         raise CRWNError(f"a {type(experience).__name__} is not an experience: {_FORMS}")
     dataset = experience.dataset.eval() if hasattr(experience.dataset, "eval") else experience.dataset
     each = getattr(dataset, "targets_task_labels", [0])
     labels = sorted({int(label) for label in getattr(experience, "task_labels", each)})
     if len(labels) == 1:
-        yield _Part(labels[0], position, dataset)
+        yield _TaskDataset(labels[0], position, dataset)
     else:
         each = torch.tensor(list(each))
-        yield from (_Part(label, position, dataset, (each == label).nonzero()[:, 0]) for label in labels)
+        yield from (
+            _TaskDataset(label, position, dataset, (each == label).nonzero()[:, 0]) for label in labels
+        )

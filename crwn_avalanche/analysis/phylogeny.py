@@ -1,4 +1,4 @@
-"""The family tree of tasks."""
+"""Hierarchical clustering of tasks into a family tree."""
 
 import dataclasses
 import re
@@ -13,7 +13,7 @@ from crwn_avalanche.analysis.contexts import ContextMatrix, require_two
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Phylogeny:
-    """Tasks joined pair by pair, the most alike first.
+    """A dendrogram of tasks, joined pair by pair with the most similar first.
 
     Attributes:
         matrix: What was clustered.
@@ -25,7 +25,7 @@ class Phylogeny:
 
     @property
     def order(self) -> list[int]:
-        """The rows of ``matrix`` as the tree's leaves lie, with similar tasks side by side."""
+        """The rows of ``matrix`` in the order of the tree's leaves, which puts similar tasks side by side."""
         return hierarchy.leaves_list(self.linkage).tolist()
 
     @property
@@ -55,14 +55,14 @@ class Phylogeny:
 
 
 def _quote(name: str) -> str:
-    """Newick reads a bare underscore as a space, and allows no line break even inside quotes."""
+    """Quote a name for Newick, which reads a bare underscore as a space and allows no line break even in quotes."""
     if re.fullmatch(r"[A-Za-z][A-Za-z0-9]*", name):
         return name
     return "'" + " ".join(name.splitlines()).replace("'", "''") + "'"
 
 
 def phylogeny(matrix: ContextMatrix, *, method: str = "average") -> Phylogeny:
-    """The tasks' family tree, from agglomerative clustering by cosine distance.
+    """Build the tasks' family tree, by agglomerative clustering on cosine distance.
 
     Args:
         matrix: What ``context_matrix`` gave for two tasks or more.
@@ -81,7 +81,7 @@ def phylogeny(matrix: ContextMatrix, *, method: str = "average") -> Phylogeny:
 
 
 def shared_joins(trees: Sequence[Phylogeny]) -> list[frozenset[int]]:
-    """The groups of task labels that every tree has. The root is left out.
+    """Return the clusters of task labels that every tree has, without the root.
 
     Args:
         trees: One or more results of ``phylogeny`` for the same tasks, such as one for each seed.

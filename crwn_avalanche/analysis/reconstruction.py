@@ -1,4 +1,4 @@
-"""What a task's weights take each class to look like."""
+"""Reconstruct an input for each class from a task's weights."""
 
 import dataclasses
 import weakref
@@ -25,7 +25,7 @@ _INVERSES: weakref.WeakKeyDictionary[nn.Module, tuple[str, Tensor]] = weakref.We
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Reconstruction:
-    """Every class on some tasks. Each array is ``(tasks, classes, *input_shape)``.
+    """Reconstructed inputs of every class on some tasks. Each array is ``(tasks, classes, *input_shape)``.
 
     All arrays but ``paper`` are None without data, and NaN for a class that a task's examples lack.
 
@@ -47,7 +47,7 @@ class Reconstruction:
     names: list[str]
 
     def cosines(self, *, denoised: bool = False) -> np.ndarray:
-        """``[task, i, j]``: the cosine of class ``i``'s reconstruction with class ``j``'s mean."""
+        """Return the cosine of class ``i``'s reconstruction with class ``j``'s mean, at ``[task, i, j]``."""
         if self.class_means is None or self.denoised is None:
             raise NotApplicable("class means come from data: call reconstruct(model, data)")
         images, means = (
@@ -57,7 +57,7 @@ class Reconstruction:
         return (images @ means.transpose(1, 2)).numpy()
 
     def nearest_share(self, *, denoised: bool = False) -> float:
-        """The share of reconstructions that lie nearer to their own class's mean than to any other."""
+        """Return the share of reconstructions that lie nearer to their own class's mean than to any other."""
         cosines = self.cosines(denoised=denoised)
         present = np.isfinite(cosines.diagonal(axis1=1, axis2=2))
         own = np.nan_to_num(cosines, nan=-2).argmax(2) == np.arange(cosines.shape[1])
@@ -74,7 +74,9 @@ def reconstruct(
     cutoff: float = 0.25,
     seed: int = 0,
 ) -> Reconstruction:
-    """For class ``i``, draw ``s ~ N(R_i ⊙ c_t, σ = 1/D)`` and map it back with the pseudo-inverse of ``C``.
+    """Reconstruct an input for each class and task from the model's weights.
+
+    For class ``i``, it draws ``s ~ N(R_i ⊙ c_t, σ = 1/D)`` and maps that back with the pseudo-inverse of ``C``.
 
     Args:
         model: One with a single random layer and a linear read-out, such as ``FlyNet`` or ``GSH``.
@@ -132,7 +134,7 @@ def require_projection(model: ContinualModel) -> None:
 
 
 def _inverse_gram(projection: Tensor, cutoff: float) -> Tensor:
-    """``(CᵀC)⁺``. ``C⁺ = (CᵀC)⁺ Cᵀ``, which is far cheaper than decomposing the tall ``C``."""
+    """Return ``(CᵀC)⁺``. It gives ``C⁺ = (CᵀC)⁺ Cᵀ`` far more cheaply than a decomposition of the tall ``C``."""
     gram = torch.zeros(projection.shape[1], projection.shape[1], dtype=torch.float64)
     for block in projection.split(1024):
         rows = block.double()
@@ -142,7 +144,7 @@ def _inverse_gram(projection: Tensor, cutoff: float) -> Tensor:
 
 
 def _against_data(images: Tensor, source: Examples, count: int, seed: int) -> tuple[Tensor, ...]:
-    """Denoised images, class means and their centre, in one pass and without forming the covariance."""
+    """Return the denoised images, the class means and their centre, in one pass and without a covariance matrix."""
     product, sums = torch.zeros_like(images), torch.zeros_like(images)
     sizes = torch.zeros(len(images))
     origin = torch.empty(0)

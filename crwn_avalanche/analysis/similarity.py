@@ -1,4 +1,4 @@
-"""Do representations cluster by task, and by class? Cosines of pairs, counted in bounded memory."""
+"""Measure whether representations cluster by task and by class, from histograms of pairwise cosines."""
 
 import dataclasses
 from collections.abc import Sequence
@@ -22,7 +22,7 @@ _BLOCK_ROWS = 512
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Similarity:
-    """The cosines of two kinds of pairs.
+    """Histograms of the cosine similarities of pairs within groups and across groups.
 
     Attributes:
         intra: How many pairs within a group fall into each of 4,000 equal bins from -1 to 1, ``(4000,)``.
@@ -45,7 +45,7 @@ class Similarity:
 
     @property
     def separation(self) -> float:
-        """How often an intra pair is more alike than an inter pair. Two in the same bin count half."""
+        """The probability that an intra pair is more similar than an inter pair (the AUC). A tied bin counts half."""
         intra, inter = self.intra / self.intra.sum(), self.inter / self.inter.sum()
         return min(float(intra @ (inter.cumsum() - inter / 2)), 1.0)
 
@@ -60,7 +60,9 @@ def task_similarity(
     shuffle_tasks: bool = False,
     seed: int = 0,
 ) -> Similarity:
-    """Intra pairs share a task and differ in class; inter pairs share a class and differ in task.
+    """Measure whether representations cluster by task or by class.
+
+    Intra pairs share a task and differ in class; inter pairs share a class and differ in task.
 
     Args:
         model: One with a wide layer or a hash before its read-out, such as ``FlyNet`` or ``GSH``.
@@ -83,7 +85,9 @@ def task_similarity(
 def class_similarity(
     model: nn.Module, data: Any, *, tasks: Sequence[int] | None = None, examples: int = 100, seed: int = 0
 ) -> Similarity:
-    """Within each task: intra pairs share a class, inter pairs do not.
+    """Measure whether representations cluster by class within each task.
+
+    Intra pairs share a class, and inter pairs do not.
 
     Args:
         model: As for ``task_similarity``.
@@ -107,7 +111,7 @@ def class_similarity(
 
 
 class _Sample:
-    """Encoded examples. Their representations are many times wider, so those are made a block at a time."""
+    """Encoded examples of some tasks. Their representations are many times wider, and are made a block at a time."""
 
     def __init__(
         self,
@@ -134,7 +138,7 @@ class _Sample:
         self.width = views.represent(self.model, self.features[:1], self.labels[:1], [1]).shape[1]
 
     def count(self, same: Tensor, different: Tensor, if_none: str) -> tuple[np.ndarray, float]:
-        """Histogram and mean of the cosines of all pairs that agree in one key and differ in another."""
+        """Return the histogram and mean of the cosines of all pairs that agree in one key and differ in another."""
         counts, total = torch.zeros(_BINS, dtype=torch.int64), 0.0
         size = min(max(_BLOCK_NUMBERS // self.width, 1), _BLOCK_ROWS)
         for key in same.unique():

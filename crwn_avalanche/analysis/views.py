@@ -1,4 +1,4 @@
-"""What the analyses read from a model."""
+"""Read task labels, names, representations and class weights from a model, for the analyses."""
 
 from collections.abc import Collection, Sequence
 from typing import Any
@@ -20,7 +20,7 @@ def continual(model: nn.Module) -> ContinualModel:
 def chosen_tasks(
     model: ContinualModel, tasks: Sequence[int] | None, with_data: Collection[int] | None = None
 ) -> list[int]:
-    """The labels asked for, checked; by default all that the model knows and there is data for."""
+    """Validate and return the requested task labels; by default all that the model knows and there is data for."""
     if tasks is None:
         known = model.task_labels if model.needs_task_labels or with_data is None else list(with_data)
         labels = [label for label in known if with_data is None or label in with_data]
@@ -62,7 +62,7 @@ def require(model: ContinualModel, ability: type, what: str) -> None:
 
 
 def represent(model: Any, features: Tensor, labels: list[int], sizes: list[int]) -> Tensor:
-    """What the read-out sees, ``(batch, n)``: ``c_t ⊙ σ(Cx)``, or what the model's ``represent`` gives.
+    """Return the read-out's inputs ``(batch, n)``: ``c_t ⊙ σ(Cx)``, or the result of the model's ``represent``.
 
     The first ``sizes[0]`` rows belong to the task ``labels[0]``, and so on.
     """
@@ -74,7 +74,7 @@ def represent(model: Any, features: Tensor, labels: list[int], sizes: list[int])
 
 
 def class_weights(model: Any, label: int) -> Tensor:
-    """The weight of each unit in each logit, ``(classes, units)``: ``R ⊙ c_t``, or the model's own."""
+    """Return the weight of each unit in each logit, ``(classes, units)``: ``R ⊙ c_t``, or the model's own."""
     if isinstance(model, WeighsUnits):
         return model.class_weights(task_of(model, label))
     return model.readout * _context(model, label)

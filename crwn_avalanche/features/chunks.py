@@ -1,4 +1,4 @@
-"""Running a frozen encoder on all cores."""
+"""Run a frozen encoder on chunks of a batch, in parallel on all cores."""
 
 import os
 from collections.abc import Callable
@@ -15,7 +15,10 @@ def cores() -> int:
 
 
 def in_chunks(function: Callable[[Tensor], Tensor], x: Tensor, size: int) -> Tensor:
-    """``function(x)``, for ``size`` rows at a time. Gradient mode and autocast are the function's to set."""
+    """Apply ``function`` to ``size`` rows of ``x`` at a time, and concatenate the results.
+
+    On a CPU the chunks run in threads, so ``function`` must set gradient mode and autocast itself.
+    """
     if not x.is_cpu:
         return torch.cat(list(map(function, x.split(size))))
     # A thread for each chunk beats all threads on one, and gives the same bits on any number of cores.

@@ -1,4 +1,4 @@
-"""Models that may have one of the fixed encoders in front of what they learn."""
+"""The base class of models that can have a fixed encoder in front of what they learn."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -19,14 +19,16 @@ DRAWN_FROM = 1000
 
 
 class EncoderOptions(BackboneOptions, total=False):
-    """What a model takes to have an encoder too. ``EncodedModel`` describes them."""
+    """The keyword arguments for a backbone and an encoder. ``EncodedModel`` describes them."""
 
     encoder: str | None
     encoder_units: int | None
 
 
 class EncodedModel(ContinualModel):
-    """A method reads ``vectors(features)``, which are its inputs themselves unless it has an encoder.
+    """A model with an optional fixed encoder.
+
+    A subclass computes on ``vectors(features)``: the encoder's activations, or without one the inputs themselves.
 
     Args:
         encoder: Fixed random features, as for ``FlyNet``, after the backbone if there is one.
@@ -60,16 +62,16 @@ class EncodedModel(ContinualModel):
             self.costly_encoding = True
 
     def _worth_keeping(self, encoder: Encoder) -> bool:
-        """Whether training should keep what the encoder makes of each image."""
+        """Return whether training should cache the encoder's result for each image."""
         return encoder.costly
 
     @property
-    def _ours(self) -> Encoder | None:
-        """A subclass of the user's may keep a module of its own under the name ``encoder``."""
+    def _fixed_encoder(self) -> Encoder | None:
+        """The fixed encoder, or None. A user's subclass may keep a module of its own under the name ``encoder``."""
         return self.encoder if isinstance(self.encoder, Encoder) else None
 
     def encode(self, x: Tensor) -> Tensor:
-        if (encoder := self._ours) is None:
+        if (encoder := self._fixed_encoder) is None:
             return super().encode(x)
         if not encoder.drawn and self.training and self.tasks:
             raise CRWNError(
@@ -79,30 +81,30 @@ class EncodedModel(ContinualModel):
         return encoder.prepare(super().encode(x))
 
     def vectors(self, features: Tensor) -> Tensor:
-        """``(batch, size)``, from the result of ``encode``."""
-        return features if (encoder := self._ours) is None else encoder(features)
+        """Return the encoder's activations ``(batch, size)``, given the result of ``encode``."""
+        return features if (encoder := self._fixed_encoder) is None else encoder(features)
 
     @property
     def awaits_filters(self) -> bool:
-        return self._ours is not None and not self._ours.drawn
+        return self._fixed_encoder is not None and not self._fixed_encoder.drawn
 
     def rows_to_draw_from(self, count: int) -> Tensor:
-        """Which of ``count`` images ``draw_filters`` looks at, in their own order."""
+        """Return the sorted indices of those among ``count`` images that ``draw_filters`` uses."""
         return torch.randperm(count, generator=self.generator("images"))[:DRAWN_FROM].sort().values
 
     @torch.no_grad()
     def draw_filters(self, x: Tensor) -> None:
         """Let the ``patches`` encoder draw its filters from inputs ``(n, *input_shape)``, unless it has them."""
-        if self._ours is not None and not self._ours.drawn:
+        if self._fixed_encoder is not None and not self._fixed_encoder.drawn:
             x, guard = x[self.rows_to_draw_from(len(x)).to(x.device)].to(self.device), Guard()
             guard.inputs(x)
             guard.settle()
-            self._ours.draw(super().encode(x), self.generator("filters"))
+            self._fixed_encoder.draw(super().encode(x), self.generator("filters"))
 
     @contextmanager
     def storing(self) -> Iterator[None]:
         with super().storing():
-            if (encoder := self._ours) is None:
+            if (encoder := self._fixed_encoder) is None:
                 yield
                 return
             before, encoder.storing = encoder.storing, True

@@ -1,4 +1,4 @@
-"""Catching labels out of range and numbers that are not finite, without making a GPU wait."""
+"""Checks for labels out of range and for values that are not finite, which do not synchronise a GPU."""
 
 import math
 from collections.abc import Iterable
@@ -10,13 +10,16 @@ from crwn_avalanche._utils.errors import CRWNError
 
 
 class Guard:
-    """On the CPU every check is immediate. On other devices faults are noted there, until ``settle``."""
+    """Validates labels, inputs, losses and weights during training.
+
+    On the CPU a check raises at once. On other devices its result stays there until ``settle`` is called.
+    """
 
     def __init__(self) -> None:
         self._pending: dict[str, Tensor] = {}
 
     def labels(self, labels: Tensor, num_classes: int) -> Tensor:
-        """The labels as int64, safe to index with."""
+        """Check that the labels are in range, and return them as int64, safe to index with."""
         if labels.ndim != 1 or labels.is_floating_point():
             raise CRWNError(
                 f"labels must be whole numbers, one an example, not {labels.dtype} {[*labels.shape]}"
@@ -29,9 +32,10 @@ class Guard:
             self._note(f"a label is {advice}", (inside != labels).any())
             return inside.long()
         values = labels.tolist()
-        for extreme in (min(values), max(values)) if values else ():
-            if not 0 <= extreme < num_classes:
-                raise CRWNError(f"the label {extreme} is {advice}")
+        if values:
+            for extreme in (min(values), max(values)):
+                if not 0 <= extreme < num_classes:
+                    raise CRWNError(f"the label {extreme} is {advice}")
         return labels if labels.dtype == torch.int64 else labels.long()
 
     def inputs(self, x: Tensor) -> None:
@@ -44,13 +48,14 @@ class Guard:
         )
 
     def weights(self, tensors: Iterable[Tensor]) -> None:
-        """After the last step, which no loss follows."""
+        """Check that the weights are finite. This covers the last step, which no loss follows."""
         for tensor in tensors:
             self._finite(
                 tensor.detach().sum(), "training made a weight NaN or infinite: try a lower learning rate"
             )
 
     def settle(self) -> None:
+        """Raise the first error that was deferred on a device."""
         pending, self._pending = self._pending, {}
         for message, failed in pending.items():
             if failed:

@@ -1,4 +1,4 @@
-"""What the fully connected methods share."""
+"""Layer shapes, initialisers and the forward pass that the MLP-based models share."""
 
 import itertools
 from collections.abc import Callable, Iterable, Sequence
@@ -11,7 +11,7 @@ from crwn_avalanche.models.tasks import TaskState
 
 
 def layer_shapes(inputs: int, width: int, depth: int, outputs: int) -> list[tuple[int, int]]:
-    """``(fan_out, fan_in)`` of each layer of a network with ``depth`` hidden layers."""
+    """Return ``(fan_out, fan_in)`` for each layer of an MLP with ``depth`` hidden layers."""
     check_int("width", width)
     check_int("depth", depth)
     weights = width * (inputs + (depth - 1) * width + outputs)
@@ -20,7 +20,7 @@ def layer_shapes(inputs: int, width: int, depth: int, outputs: int) -> list[tupl
 
 
 def uniform(shape: Sequence[int], generator: torch.Generator) -> Tensor:
-    """``U(±1/√fan_in)``, as ``nn.Linear`` starts."""
+    """Draw weights from ``U(±1/√fan_in)``, as ``nn.Linear`` does."""
     return (2 * torch.rand(*shape, generator=generator) - 1) * shape[-1] ** -0.5
 
 
@@ -29,7 +29,7 @@ def signs(shape: Sequence[int], generator: torch.Generator) -> Tensor:
 
 
 def as_layers(weights: Iterable[Tensor]) -> TaskState:
-    """The matrices under the names ``layer0``, ``layer1`` and so on."""
+    """Return a state that holds the matrices as ``layer0``, ``layer1`` and so on."""
     return TaskState(**{f"layer{i}": weight for i, weight in enumerate(weights)})
 
 

@@ -27,7 +27,7 @@ _CPU_PIXELS, _GPU_PIXELS = 8 * 224 * 224, 128 * 224 * 224
 
 
 class BackboneOptions(TypedDict, total=False):
-    """What every model takes to put a frozen network in front of itself. ``ContinualModel`` describes them."""
+    """The keyword arguments for a frozen network in front of a model. ``ContinualModel`` describes them."""
 
     backbone: nn.Module | str | Path | None
     backbone_size: int | None
@@ -92,13 +92,16 @@ class Backbone(nn.Module):
 
     @property
     def precision(self) -> str:
-        """bfloat16 features lose no accuracy, and come twice as fast where the processor has that type."""
+        """The type that the network computes in: ``float32`` or ``bfloat16``.
+
+        bfloat16 features lose no accuracy, and come twice as fast where the processor has that type.
+        """
         if self.wanted_precision != "auto":
             return self.wanted_precision
         return "bfloat16" if self.source.view is not None and _has_bfloat16(self._device) else "float32"
 
     def describe(self) -> dict[str, Any] | None:
-        """What a checkpoint needs besides the weights, as JSON values."""
+        """Return what a checkpoint needs besides the weights, as JSON values."""
         description = describe_network(self.source)
         return description and {**description, "precision": self.wanted_precision}
 
@@ -141,7 +144,10 @@ class Backbone(nn.Module):
 
     @contextmanager
     def storing(self) -> Iterator[None]:
-        """For images that will come again. Random augmentations, or a stranger's photographs, would not."""
+        """Write computed features to the feature store within this context.
+
+        It is for images that will come again, which random augmentations and photographs to predict would not.
+        """
         before, self._storing = self._storing, True
         try:
             yield
@@ -150,7 +156,10 @@ class Backbone(nn.Module):
 
     @torch.no_grad()
     def forward(self, x: Tensor, preprocessing: Preprocessing | None = None) -> Tensor:
-        """``preprocessing`` is what ``x`` went through. Where that is unknown, its values are left alone."""
+        """Return the features ``(batch, n)`` of inputs that went through ``preprocessing``.
+
+        Where that is unknown, the values of ``x`` are left alone.
+        """
         named, images = self.source.view is not None, None
         if preprocessing is not None and preprocessing.pixels:
             images = preprocessing.restore(x)

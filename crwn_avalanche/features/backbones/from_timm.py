@@ -95,7 +95,7 @@ def _layout(arguments: dict[str, Any]) -> dict[str, Any]:
 
 
 def _typed(arguments: dict[str, Any]) -> dict[str, Any]:
-    """JSON has no tuples, and some networks take only a number for a square image."""
+    """Convert a stored ``img_size`` to a tuple, or to one number for a square, which is all that some networks take."""
     if not isinstance(sides := arguments.get("img_size"), list):
         return arguments
     return {**arguments, "img_size": sides[0] if sides[0] == sides[1] else tuple(sides)}

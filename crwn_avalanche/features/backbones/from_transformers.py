@@ -86,7 +86,7 @@ def rebuild(architecture: dict[str, Any], pooling: Pooling) -> Network:
 
 
 def _self_contained(config: dict[str, Any]) -> dict[str, Any]:
-    """For a config and each one inside it: nothing that transformers would look up on the hub."""
+    """Remove or refuse the keys of a config, or of a nested one, that transformers would look up on the hub."""
     if isinstance(config.get("backbone"), str) or str(config.get("model_type")).startswith("timm"):
         raise CRWNError("the stored network names another one, which would have to be downloaded")
     # A key such as attn_implementation could name code.
@@ -94,7 +94,7 @@ def _self_contained(config: dict[str, Any]) -> dict[str, Any]:
 
 
 def renamed(module: Any, stored: dict[str, Tensor]) -> dict[str, Tensor]:
-    """Weights that an earlier release of transformers named, under the names that this one has for them."""
+    """Return weights that an earlier release of transformers saved, under the names that this release uses."""
     with _quiet(), seeded(0):
         again, report = type(module).from_pretrained(
             None, config=module.config, state_dict=dict(stored), output_loading_info=True
@@ -105,7 +105,7 @@ def renamed(module: Any, stored: dict[str, Tensor]) -> dict[str, Tensor]:
 
 
 def _image_half(module: Any) -> Any:
-    """CLIP and its kin also hold a network for text."""
+    """Return the vision model alone. CLIP and its kin also hold a network for text."""
     return getattr(module, "vision_model", module)
 
 
@@ -159,7 +159,7 @@ def _read(module: Any, images: Tensor, pooling: Pooling) -> list[Tensor]:
 
 @contextlib.contextmanager
 def _quiet() -> Iterator[Any]:
-    """transformers reports the classifier that we leave out, and draws a bar for reading the weights."""
+    """Import transformers, and silence its progress bars and its report of the classifier that we leave out."""
     transformers = library("transformers")
     logging = transformers.utils.logging
     level, bars = logging.get_verbosity(), logging.is_progress_bar_enabled()

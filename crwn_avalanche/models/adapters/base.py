@@ -1,4 +1,4 @@
-"""What the methods that work inside a frozen network share: the network, a head for each task, and merging."""
+"""The base class of methods that adapt a frozen network to each task: the network, the heads, and merging."""
 
 import copy
 import dataclasses
@@ -15,7 +15,7 @@ from crwn_avalanche.features.backbones import input_side
 from crwn_avalanche.features.backbones.backbone import Backbone
 from crwn_avalanche.features.encoders.base import exporting
 from crwn_avalanche.models.adapters.changes import Gains, can_fold, changed, folded
-from crwn_avalanche.models.adapters.plain import PlainNetwork, shown
+from crwn_avalanche.models.adapters.plain import PlainNetwork, network_inputs
 from crwn_avalanche.models.adapters.statistics import early_layers, early_statistics
 from crwn_avalanche.models.adapters.tracing import Layer, trace
 from crwn_avalanche.models.base import ContinualModel
@@ -27,9 +27,10 @@ _CHUNK = 32  # a router asks about a thousand images at once, whose activations 
 
 
 class NetworkModel(ContinualModel):
-    """A method says how a task changes the network, in ``changes``. The network itself is never written to.
+    """A frozen network with a head for each task, which a subclass adapts to the task in ``changes``.
 
-    It is kept as the model's ``backbone``, so it is stored, and hidden from plugins, as any backbone is.
+    The network's weights are never written to. It is kept as the model's ``backbone``, so it is stored, and hidden
+    from plugins, as any backbone is.
 
     Args:
         network: A name of timm's or Hugging Face's, a folder, or a module that turns a batch of inputs into
@@ -68,35 +69,37 @@ class NetworkModel(ContinualModel):
             self.backbone = Backbone(network, self.input_shape, precision="float32")
         else:
             short, long = min(self.input_shape[-2:]), max(self.input_shape[-2:])
-            size = long if network_size is None else network_size
-            if (
-                network_size is None and short < long
-            ):  # a photograph that is kept at the network's size gets that
+            if network_size is not None:
+                size = network_size
+            elif short < long:  # a photograph that is kept at the network's size gets that
                 size = min(long, max(short, input_side(network, crop=False)))
+            else:
+                size = long
             check_int("network_size", size)
             self.backbone = Backbone(network, self.input_shape, size, crop=False, precision="float32")
-        self.feature_shape, (self.in_features,) = self.backbone.output_shape, self.backbone.output_shape
+        self.feature_shape = self.backbone.output_shape
+        self.in_features = self.feature_shape[0]
         self._traced = self._trace()
         self._early = early_layers(self._traced, _TRACED)
 
     # What a method implements.
 
     def make_changes(self) -> dict[str, Tensor]:
-        """What a new task owns besides its head. At first it should leave the network as it is."""
+        """Return a new task's tensors other than its head. Their initial values should leave the network as it is."""
         raise NotImplementedError
 
     def changes(self, task: TaskState) -> tuple[dict[str, Tensor], Gains]:
-        """Weights that stand in for the network's own, by name, and gains on the outputs of layers."""
+        """Return the task's replacements for the network's weights, by name, and its gains on layers' outputs."""
         raise NotImplementedError
 
     def describe_changes(self) -> str:
-        """A phrase for messages."""
+        """Describe what a task changes, in a phrase for messages."""
         raise NotImplementedError
 
     # The network.
 
     def encode(self, x: Tensor) -> Tensor:
-        """The inputs themselves, flat: the network differs from task to task."""
+        """Return the flattened inputs. No features can be shared, since the network differs from task to task."""
         return self._checked_inputs(x).flatten(1)
 
     def forward_task(self, features: Tensor, task: TaskState) -> Tensor:
@@ -105,7 +108,7 @@ class NetworkModel(ContinualModel):
 
     @torch.no_grad()
     def summarise(self, x: Tensor) -> Tensor:
-        """What a router sees of the inputs, ``(batch, n)``: the unchanged network's early statistics."""
+        """Return the router's inputs ``(batch, n)``: statistics of the unchanged network's early layers."""
         x = self._checked_inputs(x)
         if not self._early:
             raise CRWNError(
@@ -118,7 +121,7 @@ class NetworkModel(ContinualModel):
         return statistics(x) if exporting() else torch.cat([*map(statistics, x.split(_CHUNK))])
 
     def merge(self, task: str | int) -> nn.Module:
-        """The plain network with one task folded into its weights, frozen and in evaluation mode.
+        """Fold one task into a copy of the network's weights, and return it frozen and in evaluation mode.
 
         Args:
             task: A name or a label.
@@ -165,7 +168,7 @@ class NetworkModel(ContinualModel):
         if not exporting() and not len(x):  # a transformer cannot reshape an empty batch
             return self._run(x.new_zeros(1, *self.input_shape))[:0]
         source = self.backbone.source
-        x = shown(source, x.reshape(x.shape[0], *self.input_shape), self.catalog.preprocessing)
+        x = network_inputs(source, x.reshape(x.shape[0], *self.input_shape), self.catalog.preprocessing)
         return source.read(x)[0]
 
     def _trace(self, examples: bool = False) -> list[Layer]:
@@ -180,11 +183,12 @@ class NetworkModel(ContinualModel):
 
     def add_task(self, label: int) -> None:
         super().add_task(label)
-        if len((task := self.task(label)).head) < self.num_classes:
+        task = self.task(label)
+        if len(task.head) < self.num_classes:
             self._set_head(label, task.head[task.rows], torch.arange(self.num_classes))
 
     def finish_task(self, label: int) -> None:
-        """Classes that the task never had to tell apart still have rows of zeros, and keep one between them."""
+        """Shrink the head: the all-zero rows of classes that the task never trained on become one shared row."""
         head = self.task(label).head.detach()
         unused = (head == 0).all(1).cpu()
         if unused.sum() > 1:
@@ -198,7 +202,7 @@ class NetworkModel(ContinualModel):
             self._set_head(label, head.new_zeros(len(stored["head"]), head.shape[1]), self.task(label).rows)
 
     def _head(self, task: TaskState) -> tuple[Tensor, Tensor]:
-        """The weight ``(classes, features)`` and the bias, which is stored as a last column."""
+        """Return the head's weight ``(classes, features)`` and its bias, which is stored as a last column."""
         rows = self.head_scale * task.head.index_select(0, task.rows)
         return rows[:, :-1].contiguous(), rows[:, -1].contiguous()
 
@@ -206,7 +210,7 @@ class NetworkModel(ContinualModel):
         self._replace(label, head=nn.Parameter(head.detach()), rows=rows.to(self.device))
 
     def _replace(self, label: int, without: Sequence[str] = (), **tensors: Tensor) -> None:
-        """The task gets a new state, since a snapshot may have to put the old one back."""
+        """Give the task a new state with these tensors. The old one stays intact, for a snapshot to restore."""
         kept: dict[str, Any] = self.task(label).state_dict(keep_vars=True)
         state = {name: tensor for name, tensor in (kept | tensors).items() if name not in without}
         self.tasks[task_key(label)] = TaskState(**state)

@@ -1,4 +1,4 @@
-"""Running a network with other weights, or with gains on its layers' outputs, and leaving it as it was."""
+"""Temporary changes to a network: replaced weights, and gains on its layers' outputs."""
 
 import threading
 import weakref
@@ -20,7 +20,9 @@ _LOCKS: weakref.WeakKeyDictionary[nn.Module, Any] = weakref.WeakKeyDictionary()
 
 @contextmanager
 def changed(network: nn.Module, weights: Mapping[str, Any] = {}, gains: Gains = ()) -> Iterator[ExitStack]:
-    """Within this, the network is one thread's alone. What is entered on the result ends with it.
+    """Lock the network for this thread, apply the changes, and undo them on exit.
+
+    Yields an ``ExitStack``, on which the caller may enter hooks that are to be removed with the changes.
 
     Args:
         weights: By dotted name, tensors that stand in for the network's own, or a function for a layer's ``forward``.
@@ -29,7 +31,8 @@ def changed(network: nn.Module, weights: Mapping[str, Any] = {}, gains: Gains = 
     with _LOCKS.setdefault(network, threading.RLock()), ExitStack() as undo:
         for key, tensor in weights.items():
             owner, _, name = key.rpartition(".")
-            # `functional_call` reaches `forward` alone, and timm's networks are read through other methods.
+            # This shadows the parameter and leaves it registered. `functional_call` would swap it out, under the
+            # eyes of other threads that are computing their task's weights from it, and cannot replace a `forward`.
             attributes = vars(network.get_submodule(owner))
             attributes[name] = tensor
             undo.callback(attributes.pop, name)
@@ -50,9 +53,9 @@ def _along(gain: Tensor, axis: int, ndim: int) -> Tensor:
 def folded(
     module: nn.Module, gain: Tensor, prefix: str = "", weights: Mapping[str, Tensor] = {}
 ) -> dict[str, Tensor]:
-    """The module's weight and bias with each output channel times its gain, under ``prefix`` and their names.
+    """Return the module's weight and bias with each output channel times its gain, keyed by ``prefix.name``.
 
-    What ``weights`` has under such a name stands in for the module's own.
+    A tensor that ``weights`` has under such a key is used in place of the module's own.
     """
     own = {f"{prefix}.{name}".lstrip("."): tensor for name, tensor in own_tensors(module).items()}
     return {key: weights.get(key, tensor) * _along(gain, 0, tensor.ndim) for key, tensor in own.items()}
@@ -60,7 +63,7 @@ def folded(
 
 @torch.no_grad()
 def can_fold(module: nn.Module, layer: Layer) -> bool:
-    """Whether ``folded`` weights give what a gain on the output gives, on the layer's ``example``.
+    """Return whether ``folded`` weights equal a gain on the output, by trying both on the layer's ``example``.
 
     Its type does not tell: a convolution that standardises its weights would undo the gain.
     """

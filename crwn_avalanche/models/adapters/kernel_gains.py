@@ -8,17 +8,17 @@ from torch import Tensor, nn
 
 
 def reweighted(weight: Tensor, v: Tensor) -> Tensor:
-    """A convolution's ``weight (outputs, inputs, *kernel)`` times ``1 + v (inputs, *kernel)``, with each kernel
-    shifted back to the sum that it had.
+    """Multiply a convolution's ``weight (outputs, inputs, *kernel)`` by ``1 + v (inputs, *kernel)``.
 
-    The answer to an even patch so stays as it was, and the frozen statistics of a norm behind it still fit.
+    Each kernel is then shifted back to the sum that it had. The response to a constant patch so stays as it was,
+    and the frozen statistics of a norm behind it still fit.
     """
     change = weight * v
     return weight + change - change.mean(tuple(range(2, weight.ndim)), keepdim=True)
 
 
 def is_standard_convolution(module: nn.Module) -> bool:
-    """Whether ``convolve`` can stand in for the module's ``forward``."""
+    """Return whether ``convolve`` can replace the module's ``forward``."""
     return (
         type(module) is nn.Conv2d
         and "forward" not in vars(module)
@@ -28,7 +28,7 @@ def is_standard_convolution(module: nn.Module) -> bool:
 
 
 def convolve(conv: Any, v: Tensor, x: Tensor) -> Tensor:
-    """``conv(x)`` with ``reweighted`` kernels.
+    """Compute ``conv(x)`` with ``reweighted`` kernels.
 
     The same gains can scale how far each patch of ``x`` lies from its mean, and the weights then need no gradient.
     That is cheaper late in a network, where a batch has fewer patches than the layer has kernels.

@@ -1,4 +1,4 @@
-"""A network with one task built in."""
+"""The standalone network that ``merge`` returns, with one task folded in."""
 
 import dataclasses
 
@@ -10,8 +10,8 @@ from crwn_avalanche.features.backbones.base import Network
 from crwn_avalanche.features.encoders.base import exporting
 
 
-def shown(source: Network, x: Tensor, preprocessing: Preprocessing | None) -> Tensor:
-    """A model's inputs as the network takes them. ``preprocessing`` is what they went through."""
+def network_inputs(source: Network, x: Tensor, preprocessing: Preprocessing | None) -> Tensor:
+    """Convert a model's inputs, which went through ``preprocessing``, to what the network takes."""
     if source.view is None:
         return x
     if preprocessing is not None and preprocessing.pixels:
@@ -22,7 +22,7 @@ def shown(source: Network, x: Tensor, preprocessing: Preprocessing | None) -> Te
 
 
 class PlainNetwork(nn.Module):
-    """What ``merge`` returns: from the model's inputs ``(batch, *input_shape)`` to logits ``(batch, classes)``.
+    """A network with one task merged in, from inputs ``(batch, *input_shape)`` to logits ``(batch, classes)``.
 
     Attributes:
         network: A module of the original's class, with the same layers and the same keys in its ``state_dict``.
@@ -36,4 +36,4 @@ class PlainNetwork(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         source = dataclasses.replace(self._source, module=self.network)  # a user may have wrapped it
-        return self.head(source.read(shown(source, x, self._preprocessing))[0])
+        return self.head(source.read(network_inputs(source, x, self._preprocessing))[0])

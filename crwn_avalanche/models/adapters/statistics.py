@@ -17,30 +17,37 @@ from crwn_avalanche.models.adapters.tracing import Layer
 _CHANNELS = 128
 
 
-class _Enough(Exception):
-    """Ends a pass once it has met the last layer of interest."""
+class _StopForward(Exception):
+    """Ends a forward pass once it has reached the last layer of interest."""
 
 
 def early_layers(layers: Sequence[Layer], batch: int) -> list[Layer]:
-    """The products a quarter and half of the way in. In a ResNet-18, they take the first two stages' outputs.
+    """Pick the convolutions or linear layers a quarter and half of the way through the network.
+
+    In a ResNet-18, they take the first two stages' outputs.
 
     Args:
         batch: How many inputs were traced. Attention within windows has more rows than that.
     """
     products = [each for each in layers if each.kind == "product" and each.input_shape[:1] == (batch,)]
-    return [products[place] for place in sorted({len(products) // 4, len(products) // 2}) if products]
+    if not products:
+        return []
+    return [products[place] for place in sorted({len(products) // 4, len(products) // 2})]
 
 
 def early_statistics(network: nn.Module, layers: Sequence[Layer], run: Callable[[], Any]) -> Tensor:
-    """``(batch, n)``, of what these layers are given during ``run``. The network's later layers do not run."""
+    """Return the channel means and deviations ``(batch, n)`` of these layers' inputs during ``run``.
+
+    The network's later layers do not run.
+    """
     found: dict[str, Tensor] = {}
 
     def note(layer: Layer, module: nn.Module, arguments: tuple) -> None:
         found.setdefault(layer.name, _moments(arguments[0].movedim(layer.axis, 1)))
         if len(found) == len(layers) and not exporting():  # the exporter drops what nothing uses
-            raise _Enough
+            raise _StopForward
 
-    with changed(network) as hooks, contextlib.suppress(_Enough):
+    with changed(network) as hooks, contextlib.suppress(_StopForward):
         for layer in layers:
             module = network.get_submodule(layer.name)
             hooks.enter_context(module.register_forward_pre_hook(partial(note, layer)))
@@ -49,7 +56,7 @@ def early_statistics(network: nn.Module, layers: Sequence[Layer], run: Callable[
 
 
 def _moments(x: Tensor) -> Tensor:
-    """From ``(batch, channels, ...)``. A flat input has no positions to average, and stands for itself."""
+    """Return the mean and deviation over positions of ``(batch, channels, ...)``. A flat input is kept as it is."""
     x = x[:, :: math.ceil(x.shape[1] / _CHANNELS)].float()
     if x.ndim == 2:
         return x.clone()

@@ -1,4 +1,4 @@
-"""The layers of any network as one pass through it meets them, and which of them get gains."""
+"""Trace the layers of any network with one forward pass, and select those that get gains."""
 
 import collections
 import dataclasses
@@ -54,7 +54,7 @@ class Layer:
 
 @torch.no_grad()
 def trace(network: nn.Module, run: Callable[[], Any], examples: bool = False) -> list[Layer]:
-    """The layers that ``run`` calls, in the order in which they first return."""
+    """Return the layers that ``run`` calls, in the order in which they first return."""
     layers: dict[str, Layer] = {}
     product: Layer | None = None
     product_output: Tensor | None = None
@@ -63,7 +63,8 @@ def trace(network: nn.Module, run: Callable[[], Any], examples: bool = False) ->
         nonlocal product, product_output
         if not isinstance(output, Tensor) or output.ndim < 2:
             return
-        kind, x = _kind(module), next(iter(arguments), None)
+        kind = _kind(module)
+        x = arguments[0] if arguments else None
         axis = _axis(module, output, product)
         scaled = kind == "norm" and _has_scale(module)
         width = len(own_tensors(module)["weight"]) if scaled else output.shape[axis]
@@ -85,7 +86,7 @@ def trace(network: nn.Module, run: Callable[[], Any], examples: bool = False) ->
 
 
 def own_tensors(module: nn.Module) -> dict[str, Tensor]:
-    """Its ``weight`` and ``bias``, where it holds them itself and does not compute them."""
+    """Return the module's ``weight`` and ``bias``, if they are its own parameters or buffers and not computed."""
     held = dict([*module.named_parameters(recurse=False), *module.named_buffers(recurse=False)])
     return {name: held[name] for name in ("weight", "bias") if name in held}
 
@@ -104,7 +105,10 @@ def _kind(module: nn.Module) -> str:
 
 
 def _axis(module: nn.Module, output: Tensor, product: Layer | None) -> int:
-    """An activation or a block does not say where its channels are, so the latest product has to."""
+    """Return the channel axis of a module's output.
+
+    For an activation or a block it is inferred from the latest convolution or linear layer.
+    """
     if isinstance(module, (nn.Linear, nn.LayerNorm)):
         return -1
     if product is None or isinstance(module, (*_CONVOLUTIONS, *_CHANNEL_NORMS)):
@@ -113,22 +117,23 @@ def _axis(module: nn.Module, output: Tensor, product: Layer | None) -> int:
 
 
 def default_layers(layers: Sequence[Layer]) -> list[Layer]:
-    """In a transformer the keys, the values and the feed-forward units, as (IA)³ has it (Liu et al., 2022).
+    """Select the layers that get gains by default.
 
-    In any other network each channel gets one gain: after its norm if it has one, or else where it is made.
+    In a transformer these are the keys, the values and the feed-forward units, as in (IA)³ (Liu et al., 2022). In
+    any other network each channel gets one gain: after its norm if it has one, or else where it is made.
     """
     attention = [each for each in layers if "Linear" in each.types and _last_name(each) in _KEYS_AND_VALUES]
     if not attention:
         return [each for each in layers if each.kind != "other" and not each.normalised]
 
     def widens(layer: Layer) -> bool:
-        return "Linear" in layer.types and layer.width > next(reversed(layer.input_shape), layer.width)
+        return "Linear" in layer.types and bool(layer.input_shape) and layer.width > layer.input_shape[-1]
 
     return [each for each in layers if each in attention or widens(each) or "BatchNorm2d" in each.types]
 
 
 def kernel_shapes(network: nn.Module, layers: Sequence[Layer]) -> dict[str, torch.Size]:
-    """``(inputs, *kernel)`` by layer, for those convolutions whose kernels have several positions."""
+    """Return ``(inputs, *kernel)`` by layer name, for the convolutions whose kernels have several positions."""
     shapes = {}
     for layer in layers:
         weight = own_tensors(network.get_submodule(layer.name)).get("weight")
@@ -142,7 +147,7 @@ def _last_name(layer: Layer) -> str:
 
 
 def named_layers(layers: Sequence[Layer], wanted: Sequence[str], network: str) -> list[Layer]:
-    """The layers of these types, or whose names match or end in these patterns."""
+    """Select the layers of these types, or whose names match or end in these patterns."""
     chosen: set[str] = set()
     for word in wanted:
         patterns = (word, f"*.{word}")
@@ -152,18 +157,19 @@ def named_layers(layers: Sequence[Layer], wanted: Sequence[str], network: str) -
         found += [each for each in layers if word in each.types]
         if not found:
             raise CRWNError(
-                f"{word!r} is neither the type nor the name of a layer. {listed(layers, network)}"
+                f"{word!r} is neither the type nor the name of a layer. {describe_layers(layers, network)}"
             )
         chosen.update(each.name for each in found)
     return [each for each in layers if each.name in chosen]
 
 
-def listed(layers: Sequence[Layer], network: str) -> str:
-    """A sentence on what there is to choose from."""
+def describe_layers(layers: Sequence[Layer], network: str) -> str:
+    """Return a sentence for error messages that lists the network's layers by type."""
     names = collections.defaultdict(list)
     for layer in layers:
         names[layer.types[0]].append(layer.name)
-    kinds = [
-        f"{len(some)} {kind}" + f" (such as {some[-1]!r})" * bool(some[-1]) for kind, some in names.items()
-    ]
+    kinds = []
+    for kind, some in names.items():
+        example = f" (such as {some[-1]!r})" if some[-1] else ""  # the root module has no name
+        kinds.append(f"{len(some)} {kind}{example}")
     return f"An input passes through these layers of {network}: {', '.join(kinds) or 'none'}."

@@ -16,7 +16,9 @@ from crwn_avalanche.models.tasks import TaskState
 
 @register("model")
 class BatchEnsembleNet(EncodedModel):
-    """Each layer computes ``s_t ⊙ W (r_t ⊙ x)``. ``W`` trains only until a second task arrives.
+    """BatchEnsemble: an MLP with shared weights, which each task scales by factors of rank one.
+
+    Each layer computes ``s_t ⊙ W (r_t ⊙ x)``. ``W`` trains only until a second task arrives.
 
     Args:
         width: The units of each hidden layer.

@@ -16,9 +16,9 @@ from crwn_avalanche.models.tasks import TaskState
 
 @register("model")
 class ICaRLNet(MLP):
-    """An ``MLP`` that, once it has class means, predicts the class whose mean is nearest in its last hidden layer.
+    """iCaRL's network: an ``MLP`` that classifies by the nearest class mean in its last hidden layer.
 
-    The strategy ``ICaRL`` trains it and sets the means.
+    The strategy ``ICaRL`` trains it and sets the means. Until then it predicts as an ``MLP`` does.
 
     Args:
         width: The units of each hidden layer.
@@ -45,7 +45,7 @@ class ICaRLNet(MLP):
         self.register_buffer("means", torch.zeros(num_classes, width))
 
     def embed(self, features: Tensor) -> Tensor:
-        """The last hidden layer ``(batch, width)``, at unit length."""
+        """Return the last hidden layer's activations ``(batch, width)``, scaled to unit length."""
         hidden = through_layers(
             features, len(self.shapes) - 1, lambda i, x: F.linear(x, self.weights[f"layer{i}"])
         )

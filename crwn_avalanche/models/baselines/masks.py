@@ -15,7 +15,7 @@ _BITS = (torch.arange(256)[:, None] >> torch.arange(8)) % 2
 
 
 def pack(mask: Tensor) -> Tensor:
-    """Zeros and ones of any shape as flat bytes."""
+    """Pack zeros and ones of any shape into flat bytes."""
     padded = F.pad(mask.flatten(), (0, -mask.numel() % 8)).view(-1, 8).long()
     return (padded << torch.arange(8, device=mask.device)).sum(1).to(torch.uint8)
 
@@ -26,7 +26,7 @@ def unpack(bits: Tensor, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
 
 
 class StraightThrough(torch.autograd.Function):
-    """``weight ⊙ [scores ≥ 0]``, with the gradient passed to the scores as if there were no threshold."""
+    """Computes ``weight ⊙ [scores ≥ 0]``, with a straight-through gradient for the scores."""
 
     @staticmethod
     def forward(ctx: Any, scores: Tensor, weight: Tensor) -> Tensor:

@@ -16,7 +16,7 @@ from crwn_avalanche.models.tasks import TaskState
 
 @register("model")
 class MTLNet(EncodedModel):
-    """A whole network for each task: the upper bound.
+    """A separate MLP for each task: the upper bound.
 
     Args:
         width: The units of each hidden layer.
@@ -76,12 +76,12 @@ class MLP(MTLNet):
         return bool(self.catalog.heads)
 
     def make_task(self, generator: torch.Generator) -> TaskState:
-        return TaskState(
-            **{"head": nn.Parameter(uniform(self.shapes[-1], generator))} if self.catalog.heads else {}
-        )
+        if not self.catalog.heads:
+            return TaskState()
+        return TaskState(head=nn.Parameter(uniform(self.shapes[-1], generator)))
 
     def shared_parameters(self) -> list[nn.Parameter]:
-        """With the earlier tasks' heads, which replay has to keep in step with the layers below them."""
+        """Return the shared weights and all tasks' heads, which replay has to keep in step with the layers below."""
         return [*super().shared_parameters(), *self.tasks.parameters()]
 
     def forward_task(self, features: Tensor, task: TaskState | None) -> Tensor:

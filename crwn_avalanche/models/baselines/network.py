@@ -1,4 +1,4 @@
-"""Other ways for one network to serve many tasks, to set beside ``ModulatedNet``."""
+"""Baselines for ``ModulatedNet``: other ways to adapt one network to many tasks."""
 
 import collections
 from collections.abc import Sequence
@@ -12,7 +12,7 @@ from crwn_avalanche._utils.errors import CRWNError, check_choice
 from crwn_avalanche._utils.registry import register
 from crwn_avalanche.models.adapters.base import NetworkModel
 from crwn_avalanche.models.adapters.changes import Gains, changed
-from crwn_avalanche.models.adapters.tracing import listed
+from crwn_avalanche.models.adapters.tracing import describe_layers
 from crwn_avalanche.models.base import ContinualModel
 from crwn_avalanche.models.baselines.masks import StraightThrough, pack, unpack
 from crwn_avalanche.models.tasks import TaskState
@@ -30,7 +30,7 @@ _FIRST_SCORE = 0.01
 
 @register("model")
 class NetworkBaseline(NetworkModel):
-    """The network of a ``ModulatedNet``, adapted to each task in another way. Each task has a head.
+    """A baseline for ``ModulatedNet``: the same network and a head for each task, adapted by another method.
 
     Whatever the method, the network stays in evaluation mode and its batch statistics never move.
 
@@ -72,12 +72,15 @@ class NetworkBaseline(NetworkModel):
         self._names = {aliases[0].replace(".", "/"): aliases for aliases in names.values()}
         products = {f"{layer.name}.weight".lstrip(".") for layer in self._traced if layer.kind == "product"}
         self._products = [key for key, aliases in self._names.items() if products.intersection(aliases)]
-        if method != "head" and not (self._names if method in ("copy", "shared") else self._products):
-            found = listed(self._traced, self.backbone.name)
+        changeable = self._names if method in ("copy", "shared") else self._products
+        if method != "head" and not changeable:
+            found = describe_layers(self._traced, self.backbone.name)
             raise CRWNError(f"the network has no weights that the method {method} could change. {found}")
-        self.weights = TaskState(**{} if self.independent_tasks else self._copies())
+        self.weights = TaskState() if self.independent_tasks else TaskState(**self._copies())
 
     def make_changes(self) -> dict[str, Tensor]:
+        if self.method == "copy":
+            return self._copies()
         shapes = {key: self._original(key).shape for key in self._products}
         tensors = {}
         if self.method == "supsup":
@@ -85,26 +88,26 @@ class NetworkBaseline(NetworkModel):
         elif self.method == "batch-ensemble":
             for key, (outputs, inputs, *_) in shapes.items():
                 tensors |= {f"r/{key}": torch.ones(inputs), f"s/{key}": torch.ones(outputs)}
-        return self._copies() if self.method == "copy" else {k: nn.Parameter(t) for k, t in tensors.items()}
+        return {key: nn.Parameter(tensor) for key, tensor in tensors.items()}
 
     def changes(self, task: TaskState) -> tuple[dict[str, Tensor], Gains]:
         weights: dict[str, Tensor] = {}
         if self.method == "supsup":
             weights = {key: self._masked(task, key) for key in self._products}
         elif self.method != "head":
-            weights = {
-                key: (task if self.method == "copy" else self.weights)[f"w/{key}"] for key in self._names
-            }
-        for key in self._products if self.method == "batch-ensemble" else ():
-            factors = task[f"s/{key}"][:, None] * task[f"r/{key}"]
-            weights[key] = weights[key] * factors.view(*factors.shape, *[1] * (weights[key].ndim - 2))
+            owner = task if self.method == "copy" else self.weights
+            weights = {key: owner[f"w/{key}"] for key in self._names}
+        if self.method == "batch-ensemble":
+            for key in self._products:
+                factors = task[f"s/{key}"][:, None] * task[f"r/{key}"]
+                weights[key] = weights[key] * factors.view(*factors.shape, *[1] * (weights[key].ndim - 2))
         return {name: weight for key, weight in weights.items() for name in self._names[key]}, ()
 
     def describe_changes(self) -> str:
         return f"the method {self.method}"
 
     def encode(self, x: Tensor) -> Tensor:
-        """For heads alone, the network's features, which the feature store may hold."""
+        """Return the network's features, which the feature store may hold, if only heads train; else the inputs."""
         if self.method != "head":
             return super().encode(x)
         with changed(self.backbone.network):
@@ -122,7 +125,7 @@ class NetworkBaseline(NetworkModel):
         return label != self.task_labels[0] if self.method == "batch-ensemble" else self.independent_tasks
 
     def vector_of(self, task: TaskState) -> Tensor:
-        """What the task has changed, where that is its own: which weights are off, or how far factors are from 1."""
+        """Return the task's own changes as a vector: which weights are masked out, or its factors less 1."""
         if self.method == "supsup":
             return torch.cat([1 - self._mask(task, key).flatten() for key in self._products])
         if self.method == "batch-ensemble":

@@ -18,7 +18,9 @@ from crwn_avalanche.models.tasks import TaskState
 
 @register("model")
 class PSPNet(ContinualModel):
-    """Each layer computes ``W (x O_t)``: ``W`` is shared and trained, ``O_t`` is fixed and random.
+    """Parameter superposition: an MLP with shared weights, and a fixed random context for each task.
+
+    Each layer computes ``W (x O_t)``: ``W`` is shared and trained, ``O_t`` is fixed and random.
 
     Args:
         width: The units of each hidden layer.

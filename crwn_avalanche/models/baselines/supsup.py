@@ -20,9 +20,10 @@ from crwn_avalanche.models.tasks import TaskState, task_key
 
 @register("model")
 class SupSupNet(EncodedModel):
-    """Each layer computes ``(W ⊙ M_t) x`` with ``W`` fixed and the mask ``M_t`` learned through scores.
+    """Supermasks in superposition: a fixed random MLP, with a learned binary mask for each task.
 
-    A finished task keeps one bit a weight.
+    Each layer computes ``(W ⊙ M_t) x`` with ``W`` fixed and the mask ``M_t`` learned through scores. A finished
+    task keeps one bit a weight.
 
     Args:
         width: The units of each hidden layer.
@@ -81,14 +82,14 @@ class SupSupNet(EncodedModel):
         return logits if self.training else logits[:, : self.num_classes]
 
     def vector_of(self, task: TaskState) -> Tensor:
-        """The masks as ±1, so that unrelated ones have a cosine of 0."""
+        """Return the masks as one vector of ±1, so that unrelated masks have a cosine of 0."""
         return torch.cat([2 * self._mask(task, i).flatten() - 1 for i in range(len(self.shapes))])
 
     def parameters_per_task(self, label: int) -> int:
         return sum(math.prod(shape) for shape in self.shapes)
 
     def infer_task(self, x: Tensor, *, per_image: bool = False) -> Any:
-        """The label of the task that the batch comes from, or with ``per_image`` a tensor of labels.
+        """Infer the label of the batch's task, or with ``per_image`` a tensor with a label for each input.
 
         All masks are mixed equally, and the half whose weight most lowers the output's entropy is kept,
         until one is left.
@@ -129,7 +130,7 @@ def _is_packed(task: nn.Module) -> bool:
 
 
 def _mixed_entropy(features: Tensor, layers: list[Tensor], mix: Tensor) -> Tensor:
-    """Summed output entropy with ``layers (tasks, out, in)`` mixed by ``mix (1 or batch, tasks)``."""
+    """Return the summed output entropy when ``layers (tasks, out, in)`` are mixed by ``mix (1 or batch, tasks)``."""
 
     def layer(i: int, x: Tensor) -> Tensor:
         if len(mix) == 1:

@@ -21,7 +21,10 @@ _RATES = {"local": 0.6, "pooled": 0.5, "gaussian": 1.0, "patches": 0.3}
 
 @register("model")
 class FlyNet(EncodedModel):
-    """``y = α R (v ⊙ relu(Cx))``, with ``C`` and ``R`` fixed. Without arguments it is the paper's FlyNet 10d.
+    """One wide, fixed, random layer and a fixed read-out, with a learned context of gains for each task.
+
+    It computes ``y = α R (v ⊙ relu(Cx))``, with ``C`` and ``R`` fixed. Without arguments it is the paper's FlyNet
+    10d.
 
     Args:
         expansion: Units for each input: 10 makes "10d".
@@ -58,7 +61,9 @@ class FlyNet(EncodedModel):
         **options: Unpack[BackboneOptions],
     ) -> None:
         super().__init__(input_shape, num_classes, seed=seed, **options)
-        self.start = start if start is not None else "random" if encoder == "paper" else "zero"
+        if start is None:
+            start = "random" if encoder == "paper" else "zero"
+        self.start = start
         check_choice("start", self.start, ("random", "zero"))
         self.units = count_units(self.feature_shape, expansion, units)
         # The read-out, its scaled copy and that copy's gradient, and the activations of a batch.
@@ -83,11 +88,11 @@ class FlyNet(EncodedModel):
         return task.alpha * task.v
 
     def hidden(self, features: Tensor) -> Tensor:
-        """The units' activations ``(batch, units)``, from the result of ``encode``."""
+        """Return the units' activations ``(batch, units)``, given the result of ``encode``."""
         return self.encoder(features)
 
     def projection(self) -> Tensor:
-        """The dense ``C (units, inputs)``, with the paper's mean or the local encoder's blur folded in."""
+        """Return the dense ``C (units, inputs)``, with the paper's mean or the local encoder's blur folded in."""
         return self.encoder.projection()
 
     def forward_task(self, features: Tensor, task: TaskState) -> Tensor:

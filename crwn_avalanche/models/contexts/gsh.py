@@ -18,7 +18,7 @@ from crwn_avalanche.models.tasks import TaskState
 
 
 class _Hashing(ContinualModel):
-    """``readout @ hash @ relu(Cx)``, with nothing but matrix products after the ReLU."""
+    """The base of GSH and TGSH, which compute ``readout @ hash @ relu(Cx)``, linear after the ReLU."""
 
     default_recipe = Recipe(optimizer="adam", lr=1e-3, schedule="linear", warmup_steps=30, loss="square")
     readout: Tensor
@@ -44,19 +44,19 @@ class _Hashing(ContinualModel):
         raise NotImplementedError
 
     def hidden(self, features: Tensor) -> Tensor:
-        """``relu(Cx)`` as ``(batch, units)``, from the result of ``encode``."""
+        """Return ``relu(Cx)`` as ``(batch, units)``, given the result of ``encode``."""
         return self.encoder(features)
 
     def projection(self) -> Tensor:
-        """The dense ``C (units, inputs)``."""
+        """Return the dense ``C (units, inputs)``."""
         return self.encoder.projection()
 
     def represent(self, features: Tensor, task: TaskState) -> Tensor:
-        """The hash ``B relu(Cx)`` as ``(batch, hash_size)``."""
+        """Return the hash ``B relu(Cx)`` as ``(batch, hash_size)``."""
         return F.linear(self.hidden(features), self._hash_of(task))
 
     def class_weights(self, task: TaskState) -> Tensor:
-        """Read-out and hash as one matrix ``(classes, units)``."""
+        """Return the product of read-out and hash, ``(classes, units)``."""
         return self.readout @ self._hash_of(task)
 
     def forward_task(self, features: Tensor, task: TaskState) -> Tensor:
@@ -65,7 +65,9 @@ class _Hashing(ContinualModel):
 
 @register("model")
 class GSH(_Hashing):
-    """``y = A B relu(Cx)``. Both matrices are trained and shared by all tasks, so it forgets.
+    """Geometric sensitive hashing: ``y = A B relu(Cx)``.
+
+    Both matrices are trained and shared by all tasks, so it forgets.
 
     Args:
         expansion: Units of the random layer for each input value.
@@ -110,7 +112,9 @@ class GSH(_Hashing):
 
 @register("model")
 class TGSH(_Hashing):
-    """``y = R Bᵗ relu(Cx)``, with a hash for each task and ``R`` fixed. CRWN is its diagonal case.
+    """Geometric sensitive hashing with a hash for each task: ``y = R Bᵗ relu(Cx)``.
+
+    ``R`` is fixed. CRWN is its diagonal case.
 
     Args:
         expansion: Units of the random layer for each input value.

@@ -1,4 +1,4 @@
-"""Contexts as a space: a new task as a blend of the known ones."""
+"""Start a new task from a weighted mixture of the learned contexts, which the public names call a blend."""
 
 import math
 import numbers
@@ -37,16 +37,16 @@ def add_blend(model: ContinualModel, label: int, weights: Mapping[int, float]) -
 def fit_blend(
     model: ContinualModel, x: Tensor, y: Tensor, tasks: Sequence[int] | None = None
 ) -> dict[int, float]:
-    """The weights, positive and summing to 1, of the blend that best fits a few labelled examples.
+    """Fit the weights of a mixture of contexts to a few labelled examples. They are positive and sum to 1.
 
     Args:
         model: A ``FlyNet``.
         x: Inputs as the model takes them, ``(n, *input_shape)``.
         y: Their classes, ``(n,)``.
-        tasks: The tasks to blend: by default all.
+        tasks: The tasks to mix: by default all.
     """
     labels = model.task_labels if tasks is None else list(dict.fromkeys(tasks))
-    _check_blendable(model, labels)
+    _check_mixable(model, labels)
     if not len(x) or len(x) != len(y):
         raise CRWNError(f"a blend is fitted to inputs and as many labels, but got {len(x)} and {len(y)}")
     guard = Guard()
@@ -62,7 +62,10 @@ def fit_blend(
 
 
 def _fit_mixture(logits: Tensor, y: Tensor) -> Tensor:
-    """Logits are linear in the context, so a blend's are a blend of ``logits (n, classes, tasks)``."""
+    """Fit softmax weights on ``logits (n, classes, tasks)`` by cross-entropy.
+
+    Logits are linear in the context, so mixing the tasks' logits is the same as mixing their contexts.
+    """
     scores = logits.new_zeros(logits.shape[2], requires_grad=True)
     optimizer = torch.optim.Adam([scores], _RATE)
     for _ in range(_STEPS):
@@ -73,7 +76,7 @@ def _fit_mixture(logits: Tensor, y: Tensor) -> Tensor:
 
 
 def blended_context(model: ContinualModel, weights: Mapping[int, float]) -> Tensor:
-    _check_blendable(model, list(weights))
+    _check_mixable(model, list(weights))
     for label, weight in weights.items():
         if not isinstance(weight, numbers.Real) or not math.isfinite(weight):
             raise CRWNError(f"the weight of task {label} must be a finite number, not {weight!r}")
@@ -87,7 +90,7 @@ def set_context(model: ContinualModel, label: int, context: Tensor) -> None:
     task.v.copy_(context)
 
 
-def _check_blendable(model: ContinualModel, labels: Sequence[int]) -> None:
+def _check_mixable(model: ContinualModel, labels: Sequence[int]) -> None:
     if not isinstance(model, FlyNet):
         raise NotApplicable(f"only the contexts of a FlyNet blend, not the tasks of a {type(model).__name__}")
     if not labels:

@@ -1,4 +1,4 @@
-"""Contexts inside any network."""
+"""ModulatedNet: contexts as gains on the channels of any frozen network."""
 
 from collections.abc import Mapping, Sequence
 from functools import partial
@@ -16,8 +16,8 @@ from crwn_avalanche.models.adapters.changes import Gains, folded
 from crwn_avalanche.models.adapters.kernel_gains import convolve, is_standard_convolution, reweighted
 from crwn_avalanche.models.adapters.tracing import (
     default_layers,
+    describe_layers,
     kernel_shapes,
-    listed,
     named_layers,
     own_tensors,
 )
@@ -84,11 +84,11 @@ class ModulatedNet(NetworkModel):
         if layers is None:
             self._layers = default_layers(traced)
         else:
-            self.arguments["layers"] = _words(layers)  # a checkpoint cannot hold a type
+            self.arguments["layers"] = _layer_patterns(layers)  # a checkpoint cannot hold a type
             self._layers = named_layers(traced, self.arguments["layers"], name)
         if not self._layers:
             raise CRWNError(
-                f"the network has no convolution, linear layer or norm to modulate. {listed(traced, name)} "
+                f"the network has no convolution, linear layer or norm to modulate. {describe_layers(traced, name)} "
                 "To put gains on one of these, name it in `layers`."
             )
         for layer in self._layers:
@@ -100,26 +100,31 @@ class ModulatedNet(NetworkModel):
         check_int("kernels", kernels, 0)
         shapes = kernel_shapes(self.backbone.network, traced)
         self._kernels = dict([*shapes.items()][:kernels])
-        self._plain = {
+        self._standard_convolutions = {
             key for key in self._kernels if is_standard_convolution(self.backbone.network.get_submodule(key))
         }
         self._sizes = [*self.gains.values(), *(shape.numel() for shape in self._kernels.values())]
         # A named network gets images with their channels last, and would reorder its weights on every pass.
-        for module in self.backbone.network.modules() if self.backbone.source.view else ():
-            if type(module) is nn.Conv2d:
-                module.weight.data = module.weight.data.contiguous(memory_format=torch.channels_last)
+        if self.backbone.source.view is not None:
+            for module in self.backbone.network.modules():
+                if type(module) is nn.Conv2d:
+                    module.weight.data = module.weight.data.contiguous(memory_format=torch.channels_last)
 
     @property
     def gains(self) -> dict[str, int]:
-        """How many gains a task has on each layer's channels. ``task_vector`` begins with them, in this order."""
+        """The number of a task's channel gains, by layer. ``task_vector`` begins with them, in this order."""
         return {layer.name: layer.width for layer in self._layers}
 
     def make_changes(self) -> dict[str, Tensor]:
         return {"v": nn.Parameter(torch.zeros(sum(self._sizes)))}
 
     def changes(self, task: TaskState) -> tuple[dict[str, Any], Gains]:
-        """A norm multiplies each channel anyway, so its gain costs nothing there. A product's gain goes on its
-        output: in its weights, it would need their gradient, which is as dear as the layer itself."""
+        """Return the task's replacement weights and its gains on layers' outputs.
+
+        A norm multiplies each channel anyway, so its gain is folded in at no cost. The gain of a convolution or a
+        linear layer goes on its output: in the weights it would need their gradient, which is as expensive as the
+        layer itself.
+        """
         network, parts = self.backbone.network, iter(self.vector_of(task).split(self._sizes))
         weights: dict[str, Any] = {}
         outputs = []
@@ -132,7 +137,7 @@ class ModulatedNet(NetworkModel):
         trains_on_cpu = self.training and torch.is_grad_enabled() and self.device.type == "cpu"
         for name, shape in self._kernels.items():
             conv, v = network.get_submodule(name), next(parts).view(shape)
-            if trains_on_cpu and name in self._plain:
+            if trains_on_cpu and name in self._standard_convolutions:
                 weights[f"{name}.forward".lstrip(".")] = partial(convolve, conv, v)
             else:
                 # Its attribute `weight` may be another task's, while another thread has the network.
@@ -167,7 +172,7 @@ class ModulatedNet(NetworkModel):
             self._replace(label, v=nn.Parameter(v.detach().to(dtype), v.requires_grad))
 
 
-def _words(layers: Any) -> list[str]:
+def _layer_patterns(layers: Any) -> list[str]:
     given = list(layers) if isinstance(layers, list | tuple) else [layers]
     if not given or not all(isinstance(each, str | type) for each in given):
         raise CRWNError(f"layers must be a type, a pattern or a list of at least one, not {layers!r:.80}")

@@ -16,7 +16,9 @@ from crwn_avalanche.models.tasks import TaskState
 
 @register("model")
 class NeuroModNet(ContinualModel):
-    """Each layer computes ``W (α v ⊙ x)`` with ``W`` fixed, and ``α`` and ``v`` learned for each task.
+    """A fixed random MLP, with a learned context of gains on the input of every layer for each task.
+
+    Each layer computes ``W (α v ⊙ x)`` with ``W`` fixed, and ``α`` and ``v`` learned for each task.
 
     Args:
         width: The units of each hidden layer.

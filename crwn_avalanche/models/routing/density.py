@@ -1,4 +1,4 @@
-"""How likely an input is under one task: a probabilistic PCA for each class, stored in 8 bits."""
+"""The density of a task's inputs: a mixture of one probabilistic PCA for each class, with axes stored in int8."""
 
 import copy
 import math
@@ -18,7 +18,7 @@ CHUNK = 1024
 
 
 class _Moments:
-    """Sums over the examples of one class. A few examples wait outside them, to calibrate the fit."""
+    """The running moments of one class. A few examples are held out of them, to calibrate the fit."""
 
     def __init__(self, size: int) -> None:
         self.seen = self.count = 0
@@ -40,7 +40,7 @@ class _Moments:
 
 
 class DensityFit:
-    """A fit to data that comes a little at a time. Examples wait until they are worth a matrix product."""
+    """An incremental fit of a task's density. Examples are buffered until they are worth a matrix product."""
 
     def __init__(self) -> None:
         self.classes: dict[int, _Moments] = {}
@@ -51,14 +51,14 @@ class DensityFit:
         self.waiting.append((_checked(x), y.cpu()))
         self.count += len(x)
         if self.count >= CHUNK:
-            _sort_into(self.classes, *self._joined()[0])
+            _add_by_class(self.classes, *self._joined()[0])
             self.waiting, self.count = [], 0
 
     def density(self, components: int, rejected: float) -> TaskState:
-        """The fit so far. Asking for it does not change a later one."""
+        """Return the density of the examples so far, without changing the state of the fit."""
         classes = copy.deepcopy(self.classes)
         for x, y in self._joined():
-            _sort_into(classes, x, y)
+            _add_by_class(classes, x, y)
         return _calibrated(classes, components, rejected)
 
     def _joined(self) -> list[Any]:
@@ -78,10 +78,10 @@ class DensityFit:
 
 
 def fit_density(batches: Iterable[tuple[Tensor, Tensor]], components: int, rejected: float) -> TaskState:
-    """Fit in one pass over ``(inputs (n, size), classes (n,))``."""
+    """Fit a task's density in one pass over batches of ``(inputs (n, size), classes (n,))``."""
     classes: dict[int, _Moments] = {}
     for x, y in batches:
-        _sort_into(classes, _checked(x), y.cpu())
+        _add_by_class(classes, _checked(x), y.cpu())
     return _calibrated(classes, components, rejected)
 
 
@@ -92,7 +92,7 @@ def _checked(x: Tensor) -> Tensor:
     return x
 
 
-def _sort_into(classes: dict[int, _Moments], x: Tensor, y: Tensor) -> None:
+def _add_by_class(classes: dict[int, _Moments], x: Tensor, y: Tensor) -> None:
     for label in y.unique().tolist():
         if label not in classes:
             size = x.shape[1]
@@ -102,8 +102,10 @@ def _sort_into(classes: dict[int, _Moments], x: Tensor, y: Tensor) -> None:
 
 
 def _calibrated(classes: dict[int, _Moments], components: int, rejected: float) -> TaskState:
-    """The limits of ``is_foreign`` are set so that the share ``rejected`` of held-out examples passes them;
-    examples that the fit has seen would make them too tight. The sums are used up.
+    """Fit the density, and calibrate the limits of ``is_foreign``. The moments are modified.
+
+    The limits are set so that the share ``rejected`` of held-out examples exceeds them. Examples that the fit has
+    seen would make them too tight.
     """
     if not classes:
         raise CRWNError("the router cannot be fitted to a task without examples")
@@ -111,7 +113,7 @@ def _calibrated(classes: dict[int, _Moments], components: int, rejected: float) 
     held = torch.cat([part.held for part in moments]).float()
     limits = torch.full((2,), torch.finfo(torch.float32).max)  # too few examples to call anything unknown
     if len(held) >= 10:
-        limits = _strangeness(_fit(moments, components), held).quantile(1 - rejected / 2, dim=0)
+        limits = _anomaly_scores(_fit(moments, components), held).quantile(1 - rejected / 2, dim=0)
     for part in moments:
         part.add(part.held)
     density = _fit(moments, components)
@@ -154,17 +156,19 @@ def _fit(moments: list[_Moments], components: int) -> TaskState:
 
 
 def log_likelihood(density: TaskState, x: Tensor) -> Tensor:
-    """``log p(x)`` as ``(batch,)``, for ``x (batch, size)``."""
+    """Return ``log p(x)`` as ``(batch,)``, for ``x (batch, size)``."""
     return (density.constants[:, None] - _distances(density, x) / (2 * density.noise[:, None])).logsumexp(0)
 
 
 def is_foreign(density: TaskState, x: Tensor) -> Tensor:
-    """Whether each input is stranger than nearly all of the task's own. NaN is."""
-    return ~(_strangeness(density, x) <= density.limits).all(1)
+    """Return whether each input is out of distribution: more anomalous than nearly all of the task's own, or NaN."""
+    return ~(_anomaly_scores(density, x) <= density.limits).all(1)
 
 
-def _strangeness(density: TaskState, x: Tensor) -> Tensor:
-    """``(batch, 2)``: how unlikely an input is, and how much of its own contrast no class explains.
+def _anomaly_scores(density: TaskState, x: Tensor) -> Tensor:
+    """Return two anomaly scores ``(batch, 2)``.
+
+    They are the negative log-likelihood, and the share of the input's own contrast that no class explains.
 
     The first alone would let faint and blank inputs pass, since they lie near every mean.
     """
@@ -173,7 +177,7 @@ def _strangeness(density: TaskState, x: Tensor) -> Tensor:
 
 
 def _distances(density: TaskState, x: Tensor) -> Tensor:
-    """Squared Mahalanobis distances ``(classes, batch)``, each times the noise variance of its class."""
+    """Return the squared Mahalanobis distances ``(classes, batch)``, each times the noise variance of its class."""
     # Squares are expanded so that one product serves all classes. Centring first keeps that accurate.
     centre = density.means.mean(0)
     columns, means = (x - centre).T, density.means - centre
