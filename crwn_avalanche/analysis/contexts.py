@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from crwn_avalanche._utils.errors import CRWNError, NotApplicable
-from crwn_avalanche.analysis import views
+from crwn_avalanche.analysis import inspection
 
 _BLOCK_NUMBERS = 2**22  # 16 MB: hundreds of SupSup masks as floats would not fit beside a run
 
@@ -81,11 +81,11 @@ def context_matrix(
                [-1.,  1.]])
 
     """
-    model = views.continual(model)
+    model = inspection.continual(model)
     if not model.needs_task_labels:
         raise NotApplicable(f"{type(model).__name__} treats all tasks alike, so it has no task vectors")
-    labels = views.chosen_tasks(model, tasks)
-    names = views.task_names(model, labels, names)
+    labels = inspection.chosen_tasks(model, tasks)
+    names = inspection.task_names(model, labels, names)
     width = model.task_vector(labels[0]).numel()
     size = max(_BLOCK_NUMBERS // max(width, 1), 1)
 

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from crwn_avalanche._utils.digests import tensors_digest
 from crwn_avalanche._utils.errors import CRWNError, NotApplicable, check_int, check_memory, check_number
 from crwn_avalanche._utils.seeding import generator
-from crwn_avalanche.analysis import views
+from crwn_avalanche.analysis import inspection
 from crwn_avalanche.analysis.examples import Examples, by_task
 from crwn_avalanche.models.abilities import Projects, WeighsUnits
 from crwn_avalanche.models.base import ContinualModel
@@ -96,12 +96,12 @@ def reconstruct(
     """
     check_int("examples", examples, 2)
     check_number("cutoff", cutoff, below=1)
-    model = views.continual(model)
+    model = inspection.continual(model)
     require_projection(model)
     sources = None if data is None else by_task(data, model)
     if sources is None and tasks is None and not model.needs_task_labels:
         tasks = [0]  # such a model has the same weights for every label
-    labels = views.chosen_tasks(model, tasks, sources)
+    labels = inspection.chosen_tasks(model, tasks, sources)
     check_memory("the pseudo-inverse of the projection", 4 * 8 * model.in_features**2)
     projection = model.projection().float().cpu()  # type: ignore[operator]
     digest = tensors_digest({"projection": projection}, float(cutoff))
@@ -110,7 +110,7 @@ def reconstruct(
     inverse = _INVERSES[model][1]
     paper, from_data = [], []
     for label in labels:
-        weights = views.class_weights(model, label).float().cpu()
+        weights = inspection.class_weights(model, label).float().cpu()
         if not weights.isfinite().all():
             raise NotApplicable(f"the weights of task {label} are not finite: training has diverged")
         noise = torch.randn(weights.shape, generator=generator(seed, "reconstruction", label))
@@ -122,7 +122,7 @@ def reconstruct(
         return torch.stack(parts).unflatten(2, model.input_shape).numpy() if parts else None
 
     denoised, means, centres = (pack([parts[kind] for parts in from_data]) for kind in range(3))
-    return Reconstruction(pack(paper), denoised, means, centres, labels, views.task_names(model, labels))
+    return Reconstruction(pack(paper), denoised, means, centres, labels, inspection.task_names(model, labels))
 
 
 def require_projection(model: ContinualModel) -> None:
@@ -130,7 +130,7 @@ def require_projection(model: ContinualModel) -> None:
         raise NotApplicable("a backbone stands before the random layer, and cannot be inverted")
     if not isinstance(model, Projects):
         raise NotApplicable(f"{type(model).__name__} has no single random projection to invert")
-    views.require(model, WeighsUnits, "linear read-out to map back")
+    inspection.require(model, WeighsUnits, "linear read-out to map back")
 
 
 def _inverse_gram(projection: Tensor, cutoff: float) -> Tensor:

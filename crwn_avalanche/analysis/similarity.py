@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from crwn_avalanche._utils.errors import NotApplicable, check_int
 from crwn_avalanche._utils.seeding import generator
-from crwn_avalanche.analysis import views
+from crwn_avalanche.analysis import inspection
 from crwn_avalanche.analysis.examples import by_task
 from crwn_avalanche.models.abilities import Represents
 
@@ -123,10 +123,10 @@ class _Sample:
         least_tasks: int,
     ) -> None:
         check_int("examples", count, 2)
-        self.model = views.continual(model)
-        views.require(self.model, Represents, "hashed representation to compare")
+        self.model = inspection.continual(model)
+        inspection.require(self.model, Represents, "hashed representation to compare")
         examples = by_task(data, self.model)
-        self.labels = views.chosen_tasks(self.model, tasks, examples)
+        self.labels = inspection.chosen_tasks(self.model, tasks, examples)
         if len(self.labels) < least_tasks:
             raise NotApplicable("comparing tasks takes at least two")
         batches = [
@@ -135,7 +135,7 @@ class _Sample:
             for x, y in examples[label].draw(count, seed)
         ]
         self.features, self.target, self.task = (torch.cat(part) for part in zip(*batches, strict=True))
-        self.width = views.represent(self.model, self.features[:1], self.labels[:1], [1]).shape[1]
+        self.width = inspection.represent(self.model, self.features[:1], self.labels[:1], [1]).shape[1]
 
     def count(self, same: Tensor, different: Tensor, if_none: str) -> tuple[np.ndarray, float]:
         """Return the histogram and mean of the cosines of all pairs that agree in one key and differ in another."""
@@ -161,5 +161,5 @@ class _Sample:
     def _directions(self, rows: Tensor) -> Tensor:
         labels, sizes = self.task[rows].unique_consecutive(return_counts=True)
         features = self.features[rows.to(self.features.device)]
-        represented = views.represent(self.model, features, labels.tolist(), sizes.tolist())
+        represented = inspection.represent(self.model, features, labels.tolist(), sizes.tolist())
         return F.normalize(represented.float(), dim=1)

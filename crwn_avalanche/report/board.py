@@ -15,7 +15,7 @@ from crwn_avalanche import analysis
 from crwn_avalanche._utils.errors import CRWNError, NotApplicable, check_int
 from crwn_avalanche._utils.paths import user_path
 from crwn_avalanche._utils.seeding import using_threads
-from crwn_avalanche.analysis import views
+from crwn_avalanche.analysis import inspection
 from crwn_avalanche.analysis.contexts import coordinates
 from crwn_avalanche.analysis.examples import by_task, training_data
 from crwn_avalanche.data.tasks import TaskStream
@@ -64,7 +64,7 @@ class Board:
             if isinstance(writer, str | Path):  # opened only now, so that other ranks write no event file
                 writer = cleanup.enter_context(closing(EventWriter(user_path(writer))))
             with self._or_say_why(writer, "model", step):
-                self._draw(writer, views.continual(model), data, step, whole)
+                self._draw(writer, inspection.continual(model), data, step, whole)
             writer.flush()
 
     def _due(self, step: int, total: int | None) -> bool:
@@ -78,7 +78,7 @@ class Board:
         with self._or_say_why(writer, "contexts", step):
             self._contexts(writer, model, step, whole)
         if whole:
-            labels = views.chosen_tasks(model, None, by_task(data, model) if data else model.task_labels)
+            labels = inspection.chosen_tasks(model, None, by_task(data, model) if data else model.task_labels)
             if data:
                 self._similarities(writer, model, labels, data, step)
             with self._or_say_why(writer, "reconstructions", step):

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 
 from crwn_avalanche._utils.seeding import generator
-from crwn_avalanche.analysis import NotApplicable, Reconstruction, reconstruct, views
+from crwn_avalanche.analysis import NotApplicable, Reconstruction, inspection, reconstruct
 from crwn_avalanche.analysis.reconstruction import require_projection
 from crwn_avalanche.models.base import ContinualModel
 
@@ -46,7 +46,7 @@ def some_reconstructions(
     model: ContinualModel, data: Any, labels: Sequence[int], count: int
 ) -> Reconstruction:
     """On the paper's three angles if the stream has them, and on up to ``count`` tasks spread over it."""
-    names = dict(zip(labels, views.task_names(model, labels), strict=True))
+    names = dict(zip(labels, inspection.task_names(model, labels), strict=True))
     kept = {*spread(labels, count), *(label for label in labels if names[label] in _PAPER_TASKS)}
     return reconstruct(model, data, tasks=[label for label in labels if label in kept], examples=1000)
 

@@ -114,4 +114,4 @@ def extend_router(
     assert model.router is not None
     for label in task_labels_in(piece) if assigned is None else [assigned]:
         batches = batches_of(examples_of(piece, label), CHUNK, device=model.device)
-        model.router._extend_task(model, label, batches, fits.setdefault(label, DensityFit()))
+        model.router.extend_task(model, label, batches, fits.setdefault(label, DensityFit()))

@@ -8,7 +8,7 @@ import numpy as np
 from crwn_avalanche import analysis
 from crwn_avalanche._utils.errors import NotApplicable
 from crwn_avalanche._utils.text import matrix_rows
-from crwn_avalanche.analysis import views
+from crwn_avalanche.analysis import inspection
 from crwn_avalanche.analysis.examples import by_task, training_data
 from crwn_avalanche.experiments.pages.gallery import Gallery, Section
 from crwn_avalanche.experiments.pages.stored_run import StoredRun
@@ -112,9 +112,9 @@ def _phylogeny(section: Section, tree: analysis.Phylogeny, gallery: Gallery) -> 
 
 def _similarity(section: Section, run: StoredRun, gallery: Gallery) -> None:
     model = run.model()
-    views.require(model, Represents, "hashed representation to compare")
+    inspection.require(model, Represents, "hashed representation to compare")
     data = run.data()
-    known = views.chosen_tasks(model, None, by_task(data, model))
+    known = inspection.chosen_tasks(model, None, by_task(data, model))
     labels = choices.at_random(known, 36)
     options: dict[str, Any] = {
         "tasks": labels,
@@ -162,7 +162,7 @@ def _reconstruction(section: Section, run: StoredRun, gallery: Gallery) -> None:
     data = None
     with section.unless_inapplicable("The noise is not removed"):
         data = training_data(run.data())
-    labels = views.chosen_tasks(model, None, by_task(data, model) if data else model.task_labels or [0])
+    labels = inspection.chosen_tasks(model, None, by_task(data, model) if data else model.task_labels or [0])
     result = choices.some_reconstructions(model, data, labels, 12)
     finding = ""
     if data:

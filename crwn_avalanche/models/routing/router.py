@@ -1,4 +1,4 @@
-"""Prediction without task labels."""
+"""The router, which infers each input's task so that a model can predict without task labels."""
 
 import math
 from collections.abc import Iterable, Mapping, Sequence
@@ -21,7 +21,7 @@ _NEGLIGIBLE = 0.1
 
 
 class Route(NamedTuple):
-    """A router's verdict, with one entry for each input.
+    """The result of task inference, with one entry for each input.
 
     Attributes:
         tasks: The label of the likeliest task.
@@ -35,7 +35,7 @@ class Route(NamedTuple):
 
 
 class Router(TaskModule):
-    """Weighs the tasks by how likely an input is under each, and mixes their predictions.
+    """Infers each input's task from its likelihood under each task's density, and mixes the tasks' predictions.
 
     It keeps a few principal axes of each class of each task, and no examples. Tasks share nothing.
 
@@ -68,7 +68,7 @@ class Router(TaskModule):
 
     @torch.no_grad()
     def fit_task(self, model: ContinualModel, label: int, batches: Iterable[Sequence[Tensor]]) -> None:
-        """Learn, in one pass over ``[x, y, ...]``, what a task's inputs look like.
+        """Fit the density of a task's inputs, in one pass over batches ``[x, y, ...]``.
 
         A task that returns is fitted anew: like its context, the router follows its latest data.
         """
@@ -78,10 +78,13 @@ class Router(TaskModule):
         self._behind.pop(label, None)
 
     @torch.no_grad()
-    def _extend_task(
+    def extend_task(
         self, model: ContinualModel, label: int, batches: Iterable[Sequence[Tensor]], fit: DensityFit
     ) -> None:
-        """For online streams. A fit costs more than many steps, so it waits until somebody needs it."""
+        """Add batches of an online stream to the task's incremental ``fit``.
+
+        Computing the density costs more than many training steps, so a known task's is deferred until it is needed.
+        """
         for x, y, *_ in batches:
             fit.take(self._reduce(model, x.to(model.device)), y)
         if self.has_task(label):
@@ -92,6 +95,7 @@ class Router(TaskModule):
 
     @torch.inference_mode(False)
     def _catch_up(self) -> None:
+        """Compute the densities that ``extend_task`` deferred."""
         while self._behind:
             label, fit = self._behind.popitem()
             if self.has_task(label):
@@ -109,7 +113,7 @@ class Router(TaskModule):
         return super().state_dict(*args, **kwargs)
 
     def forward(self, model: ContinualModel, x: Tensor) -> Tensor:
-        """Logits ``(batch, classes)``: the log of the tasks' mixed probabilities. Each input stands alone."""
+        """Return logits ``(batch, classes)``: the log of the tasks' mixed probabilities, for each input by itself."""
         features = model.encode(x)
         mixed = x.new_zeros(x.shape[0], model.num_classes, dtype=model.placeholder.dtype)
         if not self.tasks:
@@ -120,14 +124,16 @@ class Router(TaskModule):
         for label, weight in zip(self._labels, weights.to(mixed.dtype).split(1, 1), strict=True):
             if exporting():
                 mixed = mixed + weight * model.classify(features, label).softmax(1)
-            elif len(rows := weight.nonzero()[:, 0]):
+                continue
+            rows = weight.nonzero()[:, 0]
+            if len(rows):
                 logits = model.classify(features[rows], label).to(mixed.dtype)
                 mixed = mixed.index_add(0, rows, weight[rows] * logits.softmax(1))
         return mixed.clamp_min(1e-30).log()
 
     @torch.no_grad()
     def route(self, model: ContinualModel, x: Tensor, *, same_task: bool = False) -> Route:
-        """Name the task of each input of a batch, or of one input given without a batch dimension.
+        """Infer the task of each input of a batch, or of one input given without a batch dimension.
 
         With ``same_task`` the inputs are known to share a task. Their evidence adds up, all get the same
         verdict, and it is ``unknown`` if most of them are.
@@ -149,17 +155,17 @@ class Router(TaskModule):
 
     @property
     def _labels(self) -> list[int]:
-        """Sorted, so that sums over tasks do not depend on the order in which they were learned or loaded."""
+        """The task labels, sorted, so that sums over tasks do not depend on the order of learning or loading."""
         return sorted(self.task_labels)
 
     def _scores(self, reduced: Tensor) -> Tensor:
-        """Log-likelihoods ``(batch, tasks)``."""
+        """Return the log-likelihoods ``(batch, tasks)``."""
         # A likelihood is a small difference of large sums, which 16 bits would lose.
         with without_autocast(reduced.device):
             return torch.stack([log_likelihood(self.task(label), reduced) for label in self._labels], 1)
 
     def _reduce(self, model: ContinualModel, x: Tensor, features: Tensor | None = None) -> Tensor:
-        """What the densities describe: the input itself, or behind a backbone the model's features."""
+        """Return the vectors that the densities describe: the reduced inputs, or a backbone's reduced features."""
         if isinstance(model, NetworkModel):
             return model.summarise(x)
         if model.backbone is not None:
@@ -180,7 +186,7 @@ class Router(TaskModule):
 
 
 def as_router(router: object) -> Router:
-    """From True, a dict of arguments, or a router."""
+    """Return a router, given True, a dict of its arguments, or a router."""
     if isinstance(router, Router):
         return router
     if router is True:
@@ -193,7 +199,7 @@ def as_router(router: object) -> Router:
 
 
 def _shrink(images: Tensor, size: int) -> Tensor:
-    """Average over the smallest square blocks that leave at most ``size`` numbers, or one for each channel."""
+    """Average-pool by the smallest square block that leaves at most ``size`` numbers, or one for each channel."""
     _, channels, height, width = images.shape
     block = 1
     while channels * math.ceil(height / block) * math.ceil(width / block) > max(size, channels):
