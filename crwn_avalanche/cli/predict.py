@@ -21,19 +21,22 @@ def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument("--format", choices=_PRINTERS, default="table")
 
 
-def execute(args: Namespace) -> None:
-    predictions = crwn.predict(crwn.load(args.folder), args.images, args.task)
+def execute(args: Namespace) -> int:
+    from crwn_avalanche.serving.predict import UnreadableImages
+
+    try:
+        predictions, problems = crwn.predict(crwn.load(args.folder), args.images, args.task), {}
+    except UnreadableImages as error:
+        predictions, problems = error.predictions, error.problems
     rows = [
         {"class" if key == "class_name" else key: value for key, value in vars(prediction).items()}
         for prediction in predictions
     ]
-    _PRINTERS[args.format](rows)
-    if any(prediction.task_from == "guessed" for prediction in predictions):
-        print(
-            "The tasks are guesses, and often wrong: this model has no router. Name the task with --task, "
-            "or train with --strategy.router true.",
-            file=sys.stderr,
-        )
+    if rows:
+        _PRINTERS[args.format](rows)
+    for problem in problems.values():
+        print(f"crwn: error: {printable(problem)}", file=sys.stderr)
+    return 1 if problems else 0
 
 
 def _print_table(rows: list[dict[str, Any]]) -> None:
@@ -42,8 +45,8 @@ def _print_table(rows: list[dict[str, Any]]) -> None:
         task = row["task"] or "-"
         if row["unknown"]:
             task = f"unknown (nearest: {task})" if row["task_from"] == "router" else "like no known class"
-        elif row["task_from"] in ("guessed", "inferred"):
-            task = f"{task} ({row['task_from']})"
+        elif row["task_from"] == "inferred":
+            task = f"{task} (inferred)"
         cells.append((row["file"], row["class"], f"{row['confidence']:.1%}", task))
     print_table(("file", "class", "confidence", "task"), cells, texts=4, box=None, pad_edge=False)
 

@@ -1,4 +1,4 @@
-"""Classes for image files, from a trained model."""
+"""Classifying image files with a trained model."""
 
 import dataclasses
 import math
@@ -12,6 +12,7 @@ from torch import Tensor
 
 from crwn_avalanche._utils.errors import CRWNError
 from crwn_avalanche._utils.paths import user_path
+from crwn_avalanche._utils.text import counted
 from crwn_avalanche.data.images import find_files, read_images
 from crwn_avalanche.models.abilities import InfersTask
 from crwn_avalanche.models.base import ContinualModel
@@ -22,13 +23,13 @@ _BATCH = 64
 
 @dataclasses.dataclass(frozen=True)
 class Prediction:
-    """What a model makes of one file.
+    """The predicted class of one file.
 
     Attributes:
         confidence: The probability of the class, among the classes of the task.
         task: The task's name, or None for a model that treats all tasks alike.
         task_from: ``given``; ``only`` if the model has one task; ``router``; ``inferred`` by the model's own
-            method; ``guessed`` from which task is most sure of its answer; or None.
+            method; or None.
         unknown: Whether the image is unlike every task, says a router, or every class, says a closed-form
             model. None where neither was asked.
     """
@@ -41,6 +42,23 @@ class Prediction:
     unknown: bool | None
 
 
+class UnreadableImages(CRWNError):
+    """Some of the files given to ``predict`` could not be read. All others were classified.
+
+    Attributes:
+        problems: For each such file, a sentence that names it and the cause.
+        predictions: Those of the other files, in order.
+    """
+
+    def __init__(self, problems: dict[str, str], predictions: list[Prediction]) -> None:
+        super().__init__(problems, predictions)
+        self.problems, self.predictions = problems, predictions
+
+    def __str__(self) -> str:
+        first, *others = self.problems.values()
+        return f"{first} (and {counted(len(others), 'more file')})" if others else first
+
+
 def predict(
     model: ContinualModel, images: Path | str | Sequence[Path | str], task: str | int | None = None
 ) -> list[Prediction]:
@@ -49,7 +67,10 @@ def predict(
     Args:
         model: A trained model.
         images: A file, a folder, or a list of them.
-        task: A name or a label. Without it a task is chosen for each image: see ``Prediction.task_from``.
+        task: A name or a label. A model with several tasks needs it, unless it can tell an image's task itself.
+
+    Raises:
+        UnreadableImages: If a file is missing or damaged. The error holds the other files' predictions.
     """
     preprocessing = model.catalog.inputs
     if not preprocessing.takes_images:
@@ -61,17 +82,38 @@ def predict(
     if model.needs_task_labels and not model.tasks:
         raise CRWNError("the model has learned no task yet")
     label = None if task is None else model.catalog.find(task)
+    if label is None and not _finds_task(model):
+        raise CRWNError(
+            f"the model has {len(model.tasks)} tasks and no router to tell them apart: name one with --task (in "
+            "Python, task=), or train with --strategy.router true. "
+            f"The tasks include {', '.join(repr(model.catalog.name(each)) for each in model.task_labels[:10])}."
+        )
     files = _files(images)
-    predictions = []
+    predictions: list[Prediction] = []
+    problems: dict[str, str] = {}
     with evaluating(model):
         for start in range(0, len(files), _BATCH):
-            batch = files[start : start + _BATCH]
-            pixels = read_images(batch, preprocessing.shape)
-            answers = _answers(model, preprocessing.normalise(pixels).to(model.device), label)
-            predictions += [
-                Prediction(str(file), *answer) for file, answer in zip(batch, answers, strict=True)
-            ]
+            names, pixels = [], []
+            for file in files[start : start + _BATCH]:
+                try:
+                    pixels.append(read_images([file], preprocessing.shape))
+                    names.append(str(file))
+                except CRWNError as error:
+                    problems[str(file)] = str(error)
+            if pixels:
+                answers = _answers(model, preprocessing.normalise(torch.cat(pixels)).to(model.device), label)
+                predictions += [
+                    Prediction(name, *answer) for name, answer in zip(names, answers, strict=True)
+                ]
+    if problems:
+        raise UnreadableImages(problems, predictions)
     return predictions
+
+
+def _finds_task(model: ContinualModel) -> bool:
+    """Return whether the model can answer without being told the task."""
+    routed = model.router is not None and len(model.router.tasks) > 0
+    return routed or not model.needs_task_labels or len(model.tasks) == 1 or isinstance(model, InfersTask)
 
 
 def _files(images: Any) -> list[Path]:
@@ -95,7 +137,7 @@ def _files(images: Any) -> list[Path]:
 def _answers(
     model: ContinualModel, x: Tensor, label: int | None
 ) -> Iterator[tuple[str, float, Any, Any, Any]]:
-    """The fields of a ``Prediction`` after its file, for each input."""
+    """Yield the fields of a ``Prediction`` after its file, for each input."""
     unknown: list[Any] = [None] * len(x)
     labels: list[Any]
     logits = source = None
@@ -110,10 +152,9 @@ def _answers(
         labels = [None] * len(x)
     elif len(model.tasks) == 1:
         labels, source = model.task_labels * len(x), "only"
-    elif isinstance(model, InfersTask):
-        labels, source = model.infer_task(x, per_image=True).tolist(), "inferred"
     else:
-        labels, source = _surest_tasks(model, x), "guessed"
+        assert isinstance(model, InfersTask)
+        labels, source = model.infer_task(x, per_image=True).tolist(), "inferred"
     if logits is None:
         logits = model.classify(
             model.encode(x), torch.tensor(labels) if model.needs_task_labels else None
@@ -127,12 +168,3 @@ def _answers(
     ):
         task = None if each is None else model.catalog.name(each)
         yield model.catalog.class_names(each)[best], confidence, task, source, flag
-
-
-def _surest_tasks(model: ContinualModel, x: Tensor) -> list[int]:
-    """For each input, the task whose output has the lowest entropy."""
-    features = model.encode(x)
-    entropies = [
-        torch.special.entr(model.classify(features, each).softmax(1)).sum(1) for each in model.task_labels
-    ]
-    return [model.task_labels[position] for position in torch.stack(entropies).argmin(0).tolist()]

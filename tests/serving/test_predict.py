@@ -10,6 +10,7 @@ from PIL import Image
 import crwn_avalanche as crwn
 from crwn_avalanche import CRWNError, FlyNet, predict
 from crwn_avalanche.cli import main
+from crwn_avalanche.serving.predict import UnreadableImages
 
 # Each class is a bright square in a place of its own.
 CORNERS = {"=cat": (0, 0), "dog [red]": (0, 4), "bus": (4, 0), "vélo": (4, 4)}
@@ -85,7 +86,6 @@ def test_a_router_names_the_task_and_flags_strangers(benchmark, root, tmp_path):
     ("kind", "tasks", "task", "source"),
     [
         ("FlyNet", 1, "pets", "only"),
-        ("FlyNet", 2, "pets", "guessed"),
         ("SupSupNet", 2, "pets", "inferred"),
         ("MLP", 1, None, None),
     ],
@@ -94,7 +94,7 @@ def test_without_a_task_the_answer_says_how_it_was_chosen(benchmark, root, kind,
     model = train(benchmark, getattr(crwn, kind), tasks)
     (prediction,) = predict(model, root / "pets/=cat/0.png")
     assert (prediction.task_from, prediction.unknown) == (source, None)
-    if source in ("guessed", "inferred"):
+    if source == "inferred":
         assert prediction.class_name in TASKS[prediction.task]
     else:
         assert (prediction.class_name, prediction.task) == ("=cat", task)
@@ -104,9 +104,8 @@ def test_the_three_formats(model, root, tmp_path, capsys):
     crwn.save(model, tmp_path)
     files = [root / "pets/=cat/0.png", root / "pets/dog [red]/0.png"]
 
-    def printed(format, task="pets"):
-        named = ["--task", task] if task else []
-        assert main(["predict", str(tmp_path), *map(str, files), *named, "--format", format]) == 0
+    def printed(format):
+        assert main(["predict", str(tmp_path), *map(str, files), "--task", "pets", "--format", format]) == 0
         return capsys.readouterr()
 
     rows = json.loads(printed("json").out)
@@ -118,16 +117,36 @@ def test_the_three_formats(model, root, tmp_path, capsys):
     assert float(cells[0]["confidence"]) == rows[0]["confidence"]
     table = printed("table")
     assert (table.out.splitlines()[2].count("dog [red]"), table.err) == (2, "")
-    guessed = printed("table", None)
-    assert "(guessed)" in guessed.out
-    assert "--task" in guessed.err
+
+
+def test_a_model_that_cannot_tell_the_task_asks_for_it(model, root):
+    with pytest.raises(CRWNError, match=r"name one with --task.*'pets', '0'"):
+        predict(model, root)
+
+
+def test_a_damaged_file_is_named_and_costs_no_other_prediction(model, root, tmp_path, capsys):
+    files = sorted((root / "pets").glob("*/*.png"))
+    (cut := tmp_path / "cut.png").write_bytes(files[0].read_bytes()[:60])
+    given = [cut, *files[:70], tmp_path / "missing.png", *files[70:]]
+    with pytest.raises(UnreadableImages, match=r"cut\.png.*and 1 more file") as raised:
+        predict(model, given, "pets")
+    assert list(raised.value.problems) == [str(cut), str(tmp_path / "missing.png")]
+    assert [(each.file, each.class_name) for each in raised.value.predictions] == [
+        (str(file), file.parent.name) for file in files
+    ]
+    crwn.save(model, tmp_path / "model")
+    assert main(["predict", str(tmp_path / "model"), *map(str, given), "--task=pets", "--format=json"]) == 1
+    printed = capsys.readouterr()
+    assert len(json.loads(printed.out)) == 80
+    assert ["cut.png" in line for line in printed.err.splitlines()] == [True, False]
+    assert main(["predict", str(tmp_path / "model"), str(cut), "--task=pets", "--format=csv"]) == 1
 
 
 def test_bad_input(model, root, tmp_path):
     with pytest.raises(CRWNError, match="no images in"):
-        predict(model, tmp_path)
+        predict(model, tmp_path, "pets")
     with pytest.raises(CRWNError, match=r"missing\.png does not exist"):
-        predict(model, [root, tmp_path / "missing.png"])
+        predict(model, [root, tmp_path / "missing.png"], "pets")
     with pytest.raises(CRWNError, match="does not say how an image file becomes its input"):
         predict(crwn.FlyNet((1, 8, 8)), root)
 
