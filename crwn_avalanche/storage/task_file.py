@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from crwn_avalanche._utils.digests import tensors_digest
-from crwn_avalanche._utils.errors import CRWNError, NotApplicable, check_int, warn
+from crwn_avalanche._utils.errors import CRWNError, NotApplicable, check_int, differences
 from crwn_avalanche._utils.paths import user_path
 from crwn_avalanche.data.preprocessing import Preprocessing
 from crwn_avalanche.models.adapters.base import NetworkModel
@@ -26,6 +26,7 @@ from crwn_avalanche.storage.new_file import write_new
 
 FORMAT_VERSION = 1
 _HEADER = "crwn-task"
+_FRESH = "Load it into a model that has no task yet, which takes on the task's settings."
 
 
 def save_task(model: ContinualModel, task: str | int, path: Path | str, *, overwrite: bool = False) -> None:
@@ -75,7 +76,9 @@ def save_task(model: ContinualModel, task: str | int, path: Path | str, *, overw
 def load_task(
     model: ContinualModel, path: Path | str, *, name: str | None = None, label: int | None = None
 ) -> int:
-    """Add the task of a file to a model, and return its label. A model that refuses it is left as it was.
+    """Add the task of a file to a model, and return its label.
+
+    The task answers as it did in its own model. If it would not, it is refused and the model is left as it was.
 
     Args:
         model: One with the same fixed matrices, or the same network, as the task's own.
@@ -91,9 +94,11 @@ def load_task(
 
     metadata, router, network = copy.deepcopy(model.metadata), model.router, _network(model)
     try:
+        _take_backbone_settings(model, about, path)
         model.catalog.enter(Task(label, name, about["classes"], about["class_names"]))
         if not model.tasks:
             _follow(model, about)
+        _check_conditions(model, label, about, path)
         _insert(model, label, tensors, about, path)
     except BaseException:
         if model.has_task(label):
@@ -106,18 +111,63 @@ def load_task(
 
 
 def _follow(model: ContinualModel, about: dict[str, Any]) -> None:
-    """A model that has no task yet takes on the conditions under which this one was learned."""
-    if about["preprocessing"]:
+    """Give a model that has no task yet the conditions under which this one was learned."""
+    if about["preprocessing"] and model.catalog.preprocessing is None:
         model.catalog.preprocessing = Preprocessing.from_json(about["preprocessing"])
     if about["router"] and model.router is None:
         model.router = Router(**about["router"])
-    scenario = about.get("scenario")
+    scenario = about["scenario"]
     model.catalog.scenario = "class" if scenario == "task" and model.router is not None else scenario
-    asked = any(
-        model.arguments.get(key) is not None for key in ("backbone_size", "backbone_crop", "network_size")
-    )
-    if model.backbone is not None and not asked:
-        model.backbone.restore(about.get("network"))
+
+
+def _take_backbone_settings(model: ContinualModel, about: dict[str, Any], path: Path) -> None:
+    """Give the backbone the task's preprocessing and pooling, or refuse if the model depends on its own."""
+    if model.backbone is None or (ours := model.backbone.describe()) is None:
+        return
+    model.backbone.restore(about["network"])
+    asked = ("backbone_size", "backbone_crop", "network_size")
+    if model.tasks or any(model.arguments.get(key) is not None for key in asked):
+        theirs = model.backbone.describe() or {}
+        # The architecture also names a library's version. What it computes is checked by the probe.
+        if changed := [
+            d for key in ("view", "pooling") for d in differences(theirs.get(key), ours.get(key), key)
+        ]:
+            raise CRWNError(
+                f"{path} was learned with other settings of the network than this model has: "
+                f"{'; '.join(changed)}. {_FRESH}"
+            )
+        model.backbone.restore(ours)
+
+
+def _check_conditions(model: ContinualModel, label: int, about: dict[str, Any], path: Path) -> None:
+    """Refuse a task that would get other inputs here, answer among other classes, or be found in another way."""
+    theirs, ours = about["preprocessing"], _preprocessing(model)
+    # A model without preprocessing reads no files, and only a backbone would treat its tensors differently.
+    if theirs != ours and (ours or model.backbone is not None):
+        raise CRWNError(
+            f"{path} was learned with the preprocessing {theirs}, but this model has {ours}. {_FRESH}"
+        )
+    masked = about["scenario"] in ("task", "class")
+    if masked != model.catalog.masks_by_task and model.catalog.absent(label).any():
+        rules = {True: "a task answers among its own classes", False: "every output may answer"}
+        raise CRWNError(
+            f"{path} is from a model in which {rules[masked]}, but in this one {rules[not masked]}. {_FRESH}"
+        )
+    if about["router"] and model.router is None:
+        raise CRWNError(
+            f"{path} is from a model with a router, and this one has none to find the task. To use it by name "
+            "alone, set its own model's router to None and save it again."
+        )
+    if model.router is not None and not about["router"]:
+        raise CRWNError(
+            f"{path} was saved without a router, so this model's router would give its images to other tasks. "
+            "Save it from a model with a router, or set this model's router to None."
+        )
+    if model.router is not None and about["router"]["size"] != model.router.size:
+        raise CRWNError(
+            f"{path} comes from a router of size {about['router']['size']}, whose likelihoods do not compare "
+            f"with those of this model's (size {model.router.size})"
+        )
 
 
 def _read(path: Path) -> tuple[dict[str, Any], dict[str, Tensor]]:
@@ -133,7 +183,12 @@ def _read(path: Path) -> tuple[dict[str, Any], dict[str, Tensor]]:
     check_version(path, version, FORMAT_VERSION)
     if about.pop("sha256", None) != tensors_digest(tensors, about):
         raise CRWNError(f"{path} is damaged: its content does not match its digest")
-    return about, tensors
+    return _upgraded(about), tensors
+
+
+def _upgraded(about: dict[str, Any]) -> dict[str, Any]:
+    """Add the keys that the first release did not write."""
+    return {"scenario": None, "network": None, **about}
 
 
 def _check_fit(model: ContinualModel, about: dict[str, Any], path: Path) -> None:
@@ -147,14 +202,6 @@ def _check_fit(model: ContinualModel, about: dict[str, Any], path: Path) -> None
             f"{path} was learned on other fixed matrices (of a {about['model']}) than those of this "
             f"{type(model).__name__} with seed {model.seed}. Both need the same seed, encoder, input shape, "
             "number of classes and size, and shared weights must not have trained since."
-        )
-    theirs, ours = about["preprocessing"], _preprocessing(model)
-    if theirs and ours and theirs != ours:
-        raise CRWNError(f"{path} was learned with the preprocessing {theirs}, but this model has {ours}")
-    if about["router"] and model.router is not None and about["router"]["size"] != model.router.size:
-        raise CRWNError(
-            f"{path} comes from a router of size {about['router']['size']}, whose likelihoods do not compare "
-            f"with those of this model's (size {model.router.size})"
         )
 
 
@@ -177,8 +224,7 @@ def _free_label(model: ContinualModel, own: int, name: str | None, wanted: int |
 def _insert(
     model: ContinualModel, label: int, tensors: dict[str, Tensor], about: dict[str, Any], path: Path
 ) -> None:
-    routed = bool(about["router"]) and model.router is not None
-    homes = {"task": f"tasks.{label}"} | ({"router": f"router.tasks.{label}"} if routed else {})
+    homes = {"task": f"tasks.{label}", "router": f"router.tasks.{label}"}
     state = {
         f"{homes[part]}.{key.removeprefix(f'{part}.')}": tensor.to(model.device)
         for key, tensor in tensors.items()
@@ -193,20 +239,10 @@ def _insert(
         fits = False
     if not fits:
         raise CRWNError(f"{path} is from a {about['model']} that is built unlike this {_called(model)}")
-    masked = about.get("scenario") in ("task", "class")
-    if masked and not model.catalog.masks_by_task and model.catalog.absent(label).any():
-        warn(
-            f"the task of {path} was trained among its own classes alone, but this model lets every output "
-            "answer, except in predict. Load it into a model that has no task yet.",
-            stacklevel=3,
-        )
-    if not routed and (about["router"] or model.router is not None):
-        lacking = "the model" if about["router"] else "the file"
-        warn(f"{lacking} has no router, so the task of {path} is used only when asked for", stacklevel=3)
 
 
 def _probe(model: ContinualModel, label: int) -> Tensor:
-    """The task's answer to two inputs that are the same on every machine."""
+    """Return the task's logits for two inputs that are the same on every machine."""
     inputs = torch.arange(2 * math.prod(model.input_shape), dtype=torch.float64).square().sin().float()
     with evaluating(model):
         features = model.encode(inputs.reshape(2, *model.input_shape).to(model.device))
@@ -214,7 +250,7 @@ def _probe(model: ContinualModel, label: int) -> Tensor:
 
 
 def _called(model: ContinualModel) -> str:
-    """Enough for a user to see why a file and a model do not fit."""
+    """Describe the model well enough for a user to see why a file does not fit it."""
     name = type(model).__name__
     if not isinstance(model, NetworkModel):
         return f"{name} with seed {model.seed}"

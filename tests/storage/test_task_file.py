@@ -4,6 +4,7 @@ import json
 import pytest
 import safetensors.torch
 import torch
+from networks import transformers_folder
 
 import crwn_avalanche as crwn
 from crwn_avalanche import CRWNError, load_task, save_task
@@ -83,7 +84,7 @@ def test_the_router_part_travels_and_leaves_with_the_task(tmp_path):
     empty = crwn.FlyNet((1, 6, 6), 3)
     load_task(empty, tmp_path / "task")
     assert (empty.router.task_labels, empty.metadata["preprocessing"]) == ([1], PREPROCESSING)
-    with pytest.warns(UserWarning, match="the model has no router"):
+    with pytest.raises(CRWNError, match="this one has none to find the task"):
         load_task(make(names=["sun"]), tmp_path / "task")
     with pytest.raises(CRWNError, match="router of size 196"):
         load_task(make(names=["sun"], router=Router(components=2, size=9)), tmp_path / "task")
@@ -108,6 +109,7 @@ def renormalised():
         (lambda: make("NeuroModNet", ["sun"]), "other fixed matrices"),
         (lambda: Negated((1, 6, 6), 3), "built unlike"),
         (renormalised, "preprocessing"),
+        (lambda: make(names=["sun"], router=Router(components=2)), "saved without a router"),
         (make, "already has a task called 'night'"),
     ],
 )
@@ -158,7 +160,36 @@ def test_a_task_brings_the_scenario_that_it_was_learned_in(tmp_path):
     source.catalog.scenario = "task"
     save_task(source, "night", tmp_path / "task")
     assert torch.equal(fresh(X, load_task(fresh, tmp_path / "task")), source(X, 1))
-    with pytest.warns(UserWarning, match="among its own classes alone"):
+    with pytest.raises(CRWNError, match="among its own classes, but in this one every output"):
+        load_task(make(names=["sun"]), tmp_path / "task")
+    save_task(make(), "night", tmp_path / "unmasked")
+    with pytest.raises(CRWNError, match="every output may answer, but in this one"):
+        load_task(fresh, tmp_path / "unmasked", name="dusk")
+    assert fresh.task_labels == [1]
+
+
+def test_a_task_is_refused_where_the_backbone_would_show_it_other_pixels(tmp_path):
+    transformers_folder(folder := tmp_path / "network")
+
+    def behind(names, **options):
+        return make(names=names, units=20, backbone=str(folder), **options)
+
+    source = behind(["night"], backbone_crop=0.78)
+    save_task(source, "night", tmp_path / "task")
+    for target in (behind(["sun"]), behind([], backbone_crop=False)):
+        before = target.backbone.describe()
+        with pytest.raises(CRWNError, match="other settings of the network"):
+            load_task(target, tmp_path / "task")
+        assert target.backbone.describe() == before
+    for target in (behind([]), behind(["sun"], backbone_crop=0.78)):
+        assert torch.equal(target(X, load_task(target, tmp_path / "task")), source(X, 0))
+
+
+def test_a_task_of_unknown_preprocessing_does_not_get_the_models(tmp_path):
+    source = make()
+    del source.metadata["preprocessing"]
+    save_task(source, "night", tmp_path / "task")
+    with pytest.raises(CRWNError, match="with the preprocessing None"):
         load_task(make(names=["sun"]), tmp_path / "task")
 
 
