@@ -66,7 +66,12 @@ class Batch(list):
     """``[x, y, task_labels]``, with what is known of its origin for as long as nobody changes it.
 
     Given None for ``x``, it fetches that from the origin when somebody first asks.
+
+    Attributes:
+        unaugmented: For a batch of randomly transformed images, the batch that they were made from.
     """
+
+    unaugmented: "Batch | None" = None
 
     def __init__(
         self, tensors: Sequence[Any], label: int | None = None, origin: tuple[TaskData, Tensor] | None = None
@@ -207,4 +212,6 @@ class AugmentedBatches:
             with nullcontext() if seed is None else seeded(derive_seed(seed, "augmentation", epoch, number)):
                 x = torch.stack([self.draw(example) for example in batch[0]])
             # Without an origin, so that no kept features stand in for these new images.
-            yield Batch([moved(tensor, self.device) for tensor in (x, *batch[1:])], batch._label)
+            drawn = Batch([moved(tensor, self.device) for tensor in (x, *batch[1:])], batch._label)
+            drawn.unaugmented = batch
+            yield drawn

@@ -29,7 +29,7 @@ from crwn_avalanche.models.recipe import Recipe, skip_gpu_probe
 from crwn_avalanche.models.routing.router import as_router
 from crwn_avalanche.storage.ckpt_file import FORMAT_VERSION
 from crwn_avalanche.storage.files import check_version
-from crwn_avalanche.storage.model import build_model, describe_model, order_tasks
+from crwn_avalanche.storage.model import describe_model, order_tasks, rebuild_model
 from crwn_avalanche.training.features import FeatureCache, cached_origin
 
 
@@ -66,7 +66,7 @@ class CRWNModule(LightningModule):
         super().__init__()
         # A checkpoint gives both as dicts: with objects in it, it could not be loaded without unpickling.
         if isinstance(model, dict) and "class" in model:
-            model = build_model(model)
+            model = rebuild_model(model)
         model = FlyNet(seed=seed or 0) if model is None else model
         if not isinstance(model, ContinualModel):
             given = (

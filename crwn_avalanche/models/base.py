@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from crwn_avalanche._utils.errors import CRWNError, NotApplicable, check_int
 from crwn_avalanche._utils.seeding import generator
+from crwn_avalanche.data.digests import KnownImages
 from crwn_avalanche.features.backbones.backbone import Backbone
 from crwn_avalanche.models.catalog import TaskCatalog
 from crwn_avalanche.models.recipe import Recipe
@@ -47,7 +48,7 @@ class ContinualModel(TaskModule):
         default_recipe: How the method is trained unless the user says otherwise.
         arguments: What the constructor was given, from which a checkpoint builds the model again.
         metadata: The ``catalog`` as JSON values; stored with the model.
-        image_digests: 64 bits for each image that a closed-form model has learned, so that none counts twice.
+        image_digests: The digest and label of each image that a closed-form model has learned.
         held_parameters: Those that are kept still while other tasks train.
         router: What names the task when no label is given, if anything does.
     """
@@ -92,7 +93,7 @@ class ContinualModel(TaskModule):
         self.seed = seed
         self.metadata: dict[str, Any] = {}
         self.router: Router | None = None
-        self.image_digests = torch.empty(0, dtype=torch.int64)
+        self.image_digests = KnownImages()
         self.held_parameters: list[Tensor] = []
         # torch refuses an optimiser without parameters, and users build theirs before the first task.
         self.placeholder = nn.Parameter(torch.empty(0), requires_grad=False)
@@ -194,8 +195,10 @@ class ContinualModel(TaskModule):
             if not pair[0].startswith(frozen)
         )
 
-    def remember(self, images: Tensor) -> None:
-        self.image_digests = torch.cat([self.image_digests, images]).unique()
+    def remember(self, digests: Tensor, labels: Tensor | None = None) -> None:
+        """Note that the images with these ``image_digests`` were learned, under these labels."""
+        labels = torch.full_like(digests, -1) if labels is None else labels
+        self.image_digests = self.image_digests.extended(digests, labels)
 
     def storing(self) -> AbstractContextManager:
         """Within this, what a backbone computes is kept in the feature store."""

@@ -1,4 +1,4 @@
-"""A model as one ONNX file, with its preprocessing inside and the task as an input."""
+"""Exporting a model as one ONNX file, with its preprocessing inside and the task as an input."""
 
 import copy
 import importlib.util
@@ -25,7 +25,7 @@ _MAX_BYTES = 2**31 - 2**24  # one protocol buffer holds 2 GiB
 
 
 class _Graph(nn.Module):
-    """Keeps the tasks' states stacked, so that the graph computes one task and not all of them."""
+    """The module that is traced. The tasks' states are stacked, so that the graph computes only the chosen one."""
 
     labels: Tensor
     absent: Tensor
@@ -75,7 +75,7 @@ class _Graph(nn.Module):
 
 
 def _stacked(tensors: list[Tensor]) -> Tensor:
-    """A head may have fewer rows than another task's. It gets more, at which none of its classes points."""
+    """Stack the tasks' tensors. A shorter head is padded with rows that none of its classes uses."""
     return pad_sequence(tensors, batch_first=True) if tensors[0].ndim else torch.stack(tensors)
 
 

@@ -11,20 +11,20 @@ from torch import Tensor
 from crwn_avalanche._utils.errors import CRWNError, NotApplicable, check_memory
 from crwn_avalanche._utils.paths import user_path
 from crwn_avalanche._utils.seeding import using_threads
+from crwn_avalanche.data.digests import image_digests
 from crwn_avalanche.data.images import find_files, natural_key, read_images
 from crwn_avalanche.data.preprocessing import Preprocessing
 from crwn_avalanche.data.splits import SPLIT_NAMES
 from crwn_avalanche.data.tasks import TensorTask
-from crwn_avalanche.experiments.run.folder import locked
 from crwn_avalanche.features.chunks import cores
-from crwn_avalanche.features.store import image_numbers
 from crwn_avalanche.models.base import ContinualModel
 from crwn_avalanche.models.catalog import Task
 from crwn_avalanche.models.closed_form.base import SolvedModel
 from crwn_avalanche.models.closed_form.sums import Portion
 from crwn_avalanche.models.recipe import Recipe
 from crwn_avalanche.storage.checkpoint import Checkpoint
-from crwn_avalanche.storage.model import build_model, restore_model, store_model
+from crwn_avalanche.storage.lock import write_lock
+from crwn_avalanche.storage.model import rebuild_model, restore_model, store_model
 from crwn_avalanche.training.features import encode_all
 
 
@@ -81,7 +81,7 @@ def learn(
             f"{model} is a run, which stays as it is: name a folder for the grown model with --out"
         )
     folder, origin = user_path(model if out is None else out), source.digest
-    with locked(folder):
+    with write_lock(folder):
         target = Checkpoint(folder)
         if target.exists():
             document, source = target.read(), target
@@ -91,7 +91,7 @@ def learn(
                     f"{folder} holds a run, or a model not grown from {model}: choose another --out"
                 )
             origin = document.get("grown_from", origin)
-        grown = build_model(document["model"])
+        grown = rebuild_model(document["model"])
         restore_model(grown, document["model"], source)
         recipe = document.get("recipe") or document.get("settings", {}).get("recipe")
         lesson = _teach(grown.eval(), user_path(images), task, choose_again, recipe and Recipe(**recipe))
@@ -121,8 +121,8 @@ def _teach(
             "the model does not say how an image file becomes its input, so it cannot learn from files"
         )
     x, classes = _read(folder, preprocessing)
-    numbers = image_numbers(preprocessing.normalise(x))
-    rows = _first_of_each(numbers, classes, set() if task else set(model.image_digests.tolist()))
+    numbers = image_digests(preprocessing.normalise(x), preprocessing)
+    rows = _first_of_each(numbers, classes, set() if task else set(model.image_digests.digests.tolist()))
     skipped, x, classes = len(classes) - len(rows), x[rows], [classes[row] for row in rows]
     counts = {name: classes.count(name) for name in sorted(set(classes), key=natural_key)}
     known = set(map(model.catalog.class_names(None).__getitem__, _outputs_in_use(model)))
@@ -131,7 +131,9 @@ def _teach(
         return Lesson({}, [], skipped, None)
     if isinstance(model, SolvedModel):
         accuracy = _add_examples(model, preprocessing.normalise(x), classes, new, choose)
-        model.remember(numbers[rows])
+        model.remember(
+            numbers[rows], torch.tensor([model.catalog.common_names.index(name) for name in classes])
+        )
     else:
         accuracy = _add_task(model, str(task), x, classes, preprocessing, recipe)
     return Lesson(counts, new, skipped, accuracy, task)

@@ -5,24 +5,26 @@ the document for each save. Neither is ever rewritten, and a save takes effect o
 is replaced by one that covers its line, so a crash at any moment leaves the save before it.
 """
 
+import contextlib
 import hashlib
 import json
 import os
 import re
 import uuid
 import zlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import safetensors.torch
 import torch
 from torch import Tensor
 
 from crwn_avalanche._utils.errors import CRWNError
-from crwn_avalanche._utils.paths import user_path
 from crwn_avalanche.storage.files import read_json, write_atomically, write_json
+from crwn_avalanche.storage.lock import checkpoint_folder
 
+T = TypeVar("T")
 FORMAT_VERSION = 1
 _OWN_FILE = re.compile(r"journal-[0-9a-f]+\.jsonl|[0-9a-f]{32}\.safetensors")
 _UNFINISHED = re.compile(rf"\.(checkpoint\.json|{_OWN_FILE.pattern})\.partial")
@@ -32,8 +34,7 @@ class Checkpoint:
     """The checkpoint of ``folder``. To save, ``put`` the tensors and ``commit`` a document that names them."""
 
     def __init__(self, folder: str | Path) -> None:
-        folder = user_path(folder).absolute()
-        self.folder = folder if (folder / "checkpoint.json").exists() else folder / "checkpoint"
+        self.folder = checkpoint_folder(folder)
         self._head = self.folder / "checkpoint.json"
         self._journal = self.folder / f"journal-{uuid.uuid4().hex[:8]}.jsonl"
         self._length, self._digest = 0, hashlib.sha256()
@@ -46,7 +47,7 @@ class Checkpoint:
 
     @property
     def digest(self) -> str:
-        """Of all that was last read or written."""
+        """The digest of the document, with its history, as it was last read or written."""
         return self._digest.hexdigest()
 
     def is_foreign(self) -> bool:
@@ -74,6 +75,23 @@ class Checkpoint:
                 _assign(root, path, value)
         self._document = root[0]
         return json.loads(json.dumps(self._document))
+
+    def read_with(self, fetch: Callable[[dict[str, Any]], T]) -> tuple[dict[str, Any], T]:
+        """Return the document and what ``fetch`` reads for it, both of one save, without taking the lock.
+
+        A writer removes the files of the save before. A read that this cuts short starts again.
+        """
+        while True:
+            head = self._head_bytes()
+            try:
+                document = self.read()
+                return document, fetch(document)
+            except CRWNError:
+                if self._head_bytes() == head:
+                    raise
+
+    def _head_bytes(self) -> bytes | None:
+        return self._head.read_bytes() if self.exists() else None
 
     def get(self, name: str) -> dict[str, Tensor]:
         path = self._own(self.folder / "tensors", f"{name}.safetensors")
@@ -138,9 +156,10 @@ class Checkpoint:
 
 
 def _read(path: Path) -> bytes:
-    if not path.is_file():
-        raise CRWNError(f"the checkpoint is damaged: {path} is missing")
-    return path.read_bytes()
+    with contextlib.suppress(FileNotFoundError):  # a writer may remove it at any moment
+        if path.is_file():
+            return path.read_bytes()
+    raise CRWNError(f"the checkpoint is damaged: {path} is missing")
 
 
 def _name_of(content: bytes) -> str:
@@ -152,7 +171,7 @@ def _checksum(tensor: Tensor) -> int:
 
 
 def _changes(path: list, old: Any, new: Any) -> Iterator[tuple[list, Any]]:
-    """Assignments that turn ``old`` into ``new``. What only grew is not written again."""
+    """Yield the assignments that turn ``old`` into ``new``. What only grew is not written again."""
     if isinstance(old, dict) and isinstance(new, dict) and list(new)[: len(old)] == list(old):
         for key, value in new.items():
             yield from _changes([*path, key], old[key], value) if key in old else [([*path, key], value)]

@@ -14,7 +14,7 @@ FORMAT_VERSION = 1
 
 
 def read_ckpt(path: Path) -> tuple[dict[str, Any], dict[str, Tensor]]:
-    """The model's description, with its tasks and metadata, and its ``state_dict``."""
+    """Return the model's description, with its tasks and metadata, and its ``state_dict``."""
     if not path.exists():
         raise CRWNError(f"{path} does not exist")
     try:

@@ -1,4 +1,4 @@
-"""Files that are whole or absent, and that say which format they have."""
+"""Writing files atomically, and reading JSON files that have a format version."""
 
 import contextlib
 import json
@@ -35,7 +35,7 @@ def write_json(path: Path, document: dict[str, Any]) -> None:
 
 @contextlib.contextmanager
 def unless_damaged(path: Path) -> Iterator[None]:
-    """Around code that takes apart what it read from ``path``: what goes wrong there is the file's fault."""
+    """Report an error in parsing the content of ``path`` as damage to that file."""
     try:
         yield
     except CRWNError:
@@ -45,7 +45,7 @@ def unless_damaged(path: Path) -> Iterator[None]:
 
 
 def read_json(path: Path, newest: int) -> dict[str, Any]:
-    """A document whose ``format_version`` is at most ``newest``."""
+    """Read a document whose ``format_version`` is at most ``newest``."""
     if not path.exists():
         raise CRWNError(f"{path} does not exist")
     with unless_damaged(path):

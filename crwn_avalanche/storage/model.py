@@ -1,4 +1,4 @@
-"""A model in a checkpoint."""
+"""Saving and loading a model."""
 
 import inspect
 import json
@@ -13,6 +13,7 @@ from crwn_avalanche._utils.errors import CRWNError
 from crwn_avalanche._utils.paths import user_path
 from crwn_avalanche._utils.registry import registered, with_former_values
 from crwn_avalanche._utils.seeding import seeded
+from crwn_avalanche.data.digests import UNLABELLED, KnownImages
 from crwn_avalanche.features.backbones import rebuilding
 from crwn_avalanche.models.adapters.base import NetworkModel
 from crwn_avalanche.models.base import ContinualModel
@@ -21,6 +22,7 @@ from crwn_avalanche.models.tasks import task_of_key
 from crwn_avalanche.storage.checkpoint import Checkpoint
 from crwn_avalanche.storage.ckpt_file import read_ckpt
 from crwn_avalanche.storage.files import unless_damaged
+from crwn_avalanche.storage.lock import write_lock
 
 _OWN_MODULE = "(a module of the user's)"
 
@@ -32,7 +34,7 @@ def load(
     backbone: nn.Module | None = None,
     network: nn.Module | None = None,
 ) -> ContinualModel:
-    """The trained model of a run, of ``strategy.save`` or of a Lightning ``.ckpt`` file, in evaluation mode.
+    """Load the model of a run, of ``strategy.save`` or of a Lightning ``.ckpt`` file, in evaluation mode.
 
     Args:
         folder: That folder or file.
@@ -52,14 +54,21 @@ def load(
     if (path := user_path(folder)).suffix == ".ckpt" and not path.is_dir():
         with unless_damaged(path):
             stored, state = read_ckpt(path)
-            model = build_model(stored, backbone)
+            model = rebuild_model(stored, backbone)
             _fill(model, stored, state, path)
         return model.to(device).eval()
-    checkpoint = Checkpoint(folder)
-    stored = checkpoint.read()["model"]
-    model = build_model(stored, backbone)
-    restore_model(model, stored, checkpoint)
-    return model.to(device).eval()
+    return read_model(Checkpoint(folder), backbone)[0].to(device)
+
+
+def read_model(
+    checkpoint: Checkpoint, backbone: nn.Module | None = None
+) -> tuple[ContinualModel, dict[str, Any]]:
+    """Return a checkpoint's model, in evaluation mode, and its document. An update may be under way."""
+    document, (state, images) = checkpoint.read_with(lambda read: _tensors(read["model"], checkpoint))
+    model = rebuild_model(document["model"], backbone)
+    _fill(model, document["model"], state, checkpoint.folder)
+    model.image_digests = images
+    return model.eval(), document
 
 
 def save(model: ContinualModel, folder: str | Path, *, overwrite: bool = False) -> None:
@@ -70,22 +79,25 @@ def save(model: ContinualModel, folder: str | Path, *, overwrite: bool = False) 
         folder: It is made if need be.
         overwrite: Replace a checkpoint that is there.
     """
-    checkpoint = Checkpoint(folder)
-    if checkpoint.exists() and not overwrite:
-        raise CRWNError(f"{folder} already holds a checkpoint: choose another folder, or pass overwrite=True")
-    checkpoint.commit({"model": store_model(model, checkpoint)})
+    with write_lock(folder):
+        checkpoint = Checkpoint(folder)
+        if checkpoint.exists() and not overwrite:
+            raise CRWNError(
+                f"{folder} already holds a checkpoint: choose another folder, or pass overwrite=True"
+            )
+        checkpoint.commit({"model": store_model(model, checkpoint)})
 
 
 def describe_model(model: ContinualModel) -> dict[str, Any]:
-    """What ``build_model`` needs, as JSON values."""
+    """Return what ``rebuild_model`` needs, as JSON values."""
     arguments = {name: _plain(model, name, value) for name, value in model.arguments.items()}
     router = None if model.router is None else model.router.arguments
     network = {} if model.backbone is None else {"network": model.backbone.describe()}
     return {"class": _class_name(type(model)), "arguments": arguments, "router": router, **network}
 
 
-def build_model(description: dict[str, Any], backbone: nn.Module | None = None) -> ContinualModel:
-    """The model without its tasks and stored weights."""
+def rebuild_model(description: dict[str, Any], backbone: nn.Module | None = None) -> ContinualModel:
+    """Build the described model, without its tasks and stored weights."""
     arguments = dict(description["arguments"])
     for name in ("backbone", "network"):
         if arguments.get(name) == _OWN_MODULE:
@@ -109,7 +121,10 @@ def build_model(description: dict[str, Any], backbone: nn.Module | None = None) 
 
 
 def store_model(model: ContinualModel, checkpoint: Checkpoint) -> dict[str, Any]:
-    """One file for each task, one for a backbone, one for the fixed tensors and one for the trained shared ones."""
+    """Write the tensors, and return the model's entry in the document.
+
+    There is a file for each task, for a backbone, for the fixed tensors and for the trained shared ones.
+    """
     trained = {name for name, _ in model.named_parameters()}
     # Sums of a gigabyte get files of their own, since writing a file takes twice its size in memory.
     sums = {tensor.data_ptr() for tensor in model.learning_state() if tensor.nbytes > 2**26}
@@ -122,16 +137,27 @@ def store_model(model: ContinualModel, checkpoint: Checkpoint) -> dict[str, Any]
     files = {part: checkpoint.put(part, tensors) for part, tensors in parts.items() if tensors}
     stored = {**describe_model(model), "metadata": model.metadata, "tasks": model.task_labels, "files": files}
     if len(model.image_digests):
-        stored["images"] = checkpoint.put("images", {"digests": model.image_digests})
+        stored["images"] = checkpoint.put("images", vars(model.image_digests))
     return stored
 
 
 def restore_model(model: ContinualModel, stored: dict[str, Any], checkpoint: Checkpoint) -> None:
-    state = {key: tensor for name in stored["files"].values() for key, tensor in checkpoint.get(name).items()}
+    """Fill a model that is built like the stored one."""
+    state, images = _tensors(stored, checkpoint)
     _fill(model, stored, state, checkpoint.folder)
-    model.image_digests = (
-        checkpoint.get(stored["images"])["digests"] if "images" in stored else model.image_digests[:0]
-    )
+    model.image_digests = images
+
+
+def _tensors(stored: dict[str, Any], checkpoint: Checkpoint) -> tuple[dict[str, Tensor], KnownImages]:
+    state = {key: tensor for name in stored["files"].values() for key, tensor in checkpoint.get(name).items()}
+    return state, KnownImages(
+        **_with_labels(checkpoint.get(stored["images"]))
+    ) if "images" in stored else KnownImages()
+
+
+def _with_labels(images: dict[str, Tensor]) -> dict[str, Tensor]:
+    """Upgrade the digests of the second release, which kept no labels."""
+    return {"labels": torch.full_like(images["digests"], UNLABELLED, dtype=torch.int32), **images}
 
 
 def _fill(model: ContinualModel, stored: dict[str, Any], state: dict[str, Tensor], source: Path) -> None:
@@ -148,7 +174,7 @@ def _fill(model: ContinualModel, stored: dict[str, Any], state: dict[str, Tensor
 
 
 def order_tasks(model: ContinualModel, labels: list[int]) -> None:
-    """A ``state_dict`` may lose the order of tasks, and has no trace of one that owns no tensor."""
+    """Give the model these tasks in this order. A ``state_dict`` loses that, and any task without a tensor."""
     for label in labels:
         if not model.has_task(label):
             model.add_task(label)
@@ -175,13 +201,13 @@ def _plain(model: ContinualModel, name: str, value: Any) -> Any:
 
 
 def _class_name(cls: type) -> str:
-    """Our own models go by their public name, which outlives any move between files."""
+    """Return the name to store: for our own models the public one, which outlives a move between files."""
     ours = registered("model").get(cls.__name__) is cls
     return cls.__name__ if ours else f"{cls.__module__}.{cls.__qualname__}"
 
 
 def _model_class(name: str) -> type[ContinualModel]:
-    """A checkpoint never causes an import: a user's class must be defined already."""
+    """Find a class by its stored name. A checkpoint never causes an import, so it must be defined already."""
     if name in registered("model"):
         return registered("model")[name]
     defined = list(_subclasses(ContinualModel))

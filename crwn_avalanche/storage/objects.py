@@ -118,7 +118,7 @@ class Codec:
         return "object", {"module": cls.__module__, "class": cls.__qualname__, "fields": fields}
 
     def decode(self, stored: Any, current: Any, path: str, device: torch.device) -> Any:
-        """The stored value, reusing ``current`` where that is the object to fill."""
+        """Return the stored value, reusing ``current`` where that is the object to fill."""
         decode = functools.partial(self.decode, device=device)
         if isinstance(stored, list):
             old = list(current) if isinstance(current, list | tuple) else []

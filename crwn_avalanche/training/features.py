@@ -1,4 +1,4 @@
-"""Keeping the results of a costly encoder, so that an image is encoded once and not once an epoch."""
+"""Caching the results of an expensive encoder, so that an image is encoded once and not once an epoch."""
 
 import math
 import sys
@@ -14,7 +14,10 @@ from tqdm import tqdm
 
 from crwn_avalanche._utils.devices import moved
 from crwn_avalanche._utils.errors import memory_bytes
+from crwn_avalanche.data.digests import image_digests
+from crwn_avalanche.data.serving import KeptTask
 from crwn_avalanche.features.chunks import cores
+from crwn_avalanche.models.abilities import Solvable
 from crwn_avalanche.models.base import ContinualModel
 from crwn_avalanche.models.guard import Guard
 
@@ -24,7 +27,7 @@ _KEPT_BYTES = 2**29
 
 
 def cached_origin(model: ContinualModel, batch: Sequence[Tensor]) -> tuple[Any, Tensor] | None:
-    """The batch's data and rows if its features come from the cache, which has checked those inputs."""
+    """Return the batch's data and rows if its features come from the cache, which has checked those inputs."""
     return getattr(batch, "origin", None) if model.costly_encoding and not model.awaits_filters else None
 
 
@@ -33,21 +36,37 @@ class FeatureCache:
 
     def __init__(self) -> None:
         self._features: weakref.WeakKeyDictionary[Any, Tensor] = weakref.WeakKeyDictionary()
+        self._digests: weakref.WeakKeyDictionary[Any, Tensor] = weakref.WeakKeyDictionary()
 
     def __reduce__(self) -> tuple:
         return FeatureCache, ()
 
     def encode(self, model: ContinualModel, batch: Sequence[Tensor]) -> Tensor:
-        """``model.encode(batch[0])``, looked up if the batch says where it came from."""
+        """Return ``model.encode(batch[0])``, looked up if the batch says where it came from."""
         origin = cached_origin(model, batch)
         if origin is None:
             return model.encode(batch[0])
         data, rows = origin
+        features = self._features_of(model, data)
+        return moved(features.index_select(0, rows.to(features.device)), model.device)
+
+    def digests(self, model: ContinualModel, batch: Sequence[Tensor]) -> Tensor:
+        """Return the digests of a closed-form model's batch, as it was before augmentation. No file is read twice."""
+        if plain := getattr(batch, "unaugmented", None):
+            return image_digests(plain[0], model.catalog.preprocessing)
+        if origin := cached_origin(model, batch):
+            self._features_of(model, origin[0])
+            return self._digests[origin[0]][origin[1].cpu()]
+        return _digests_of(model, batch[0], *getattr(batch, "origin", None) or (None, None))
+
+    def _features_of(self, model: ContinualModel, data: Any) -> Tensor:
         if data not in self._features:
             self._evict()
-            self._features[data] = encode_all(model, data)
-        features = self._features[data]
-        return moved(features.index_select(0, rows.to(features.device)), model.device)
+            digests: list[Tensor] | None = [] if isinstance(model, Solvable) else None
+            self._features[data] = encode_all(model, data, digests)
+            if digests:
+                self._digests[data] = torch.cat(digests)
+        return self._features[data]
 
     def logits(self, model: ContinualModel, batch: Sequence[Tensor], task_labels: Any) -> Tensor:
         if model.costly_encoding and (task_labels is not None or model.router is None):
@@ -62,8 +81,11 @@ class FeatureCache:
 
 @torch.inference_mode(False)
 @torch.no_grad()
-def encode_all(model: ContinualModel, data: Any) -> Tensor:
-    """In chunks that never vary, so that an image's features do not depend on the batch it is wanted in."""
+def encode_all(model: ContinualModel, data: Any, digests: list[Tensor] | None = None) -> Tensor:
+    """Encode every example, and append the digests of each chunk to ``digests`` if that is given.
+
+    The chunks never vary, so that an image's features do not depend on the batch that it is wanted in.
+    """
     features, guard = torch.empty(0), Guard()
     step = _CHUNK if model.backbone is None else _CHUNK * math.ceil(cores() / 8)
     pause = 0.5 if sys.stderr.isatty() else 60  # a log gets a line a minute
@@ -72,10 +94,11 @@ def encode_all(model: ContinualModel, data: Any) -> Tensor:
     )
     with bar, model.storing():
         for start in range(0, len(data), step):
-            x = data.inputs(torch.arange(start, min(start + step, len(data)), device=model.device)).to(
-                model.device
-            )
+            rows = torch.arange(start, min(start + step, len(data)), device=model.device)
+            x = data.inputs(rows).to(model.device)
             guard.inputs(x)
+            if digests is not None:
+                digests.append(_digests_of(model, x, data, rows))
             chunk = model.encode(x)
             if not start:
                 features = _allocate(len(data), chunk)
@@ -83,6 +106,13 @@ def encode_all(model: ContinualModel, data: Any) -> Tensor:
             bar.update(len(x))
     guard.settle()
     return features
+
+
+def _digests_of(model: ContinualModel, x: Tensor, data: Any, rows: Any) -> Tensor:
+    """Return the digests of ``x``, which is ``data.inputs(rows)`` if ``data`` is not None."""
+    if not x.is_cpu and isinstance(data, KeptTask):  # the device has normalised it, with rounding of its own
+        x = data.inputs(rows.cpu())
+    return image_digests(x, model.catalog.preprocessing)
 
 
 def _allocate(count: int, like: Tensor) -> Tensor:
