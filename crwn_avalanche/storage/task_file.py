@@ -4,6 +4,7 @@ import copy
 import json
 import math
 import unicodedata
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -13,9 +14,10 @@ import torch
 from torch import Tensor
 
 from crwn_avalanche._utils.digests import tensors_digest
-from crwn_avalanche._utils.errors import CRWNError, NotApplicable, check_int, differences
+from crwn_avalanche._utils.errors import CRWNError, NotApplicable, check_int
 from crwn_avalanche._utils.paths import user_path
 from crwn_avalanche.data.preprocessing import Preprocessing
+from crwn_avalanche.features.backbones.base import agree
 from crwn_avalanche.models.adapters.base import NetworkModel
 from crwn_avalanche.models.base import ContinualModel
 from crwn_avalanche.models.catalog import Task
@@ -62,6 +64,7 @@ def save_task(model: ContinualModel, task: str | int, path: Path | str, *, overw
         "name": model.catalog[label].name,
         "classes": model.catalog[label].classes,
         "class_names": model.catalog.class_names(label),
+        "signatures": model.catalog[label].signatures,
         "preprocessing": _preprocessing(model),
         "model": _called(model),
         "fixed": _fixed_digest(model),
@@ -88,26 +91,24 @@ def load_task(
     """
     path = user_path(path)
     about, tensors = _read(path)
-    _check_fit(model, about, path)
-    name = about["name"] if name is None else unicodedata.normalize("NFC", name)
-    label = _free_label(model, about["label"], name, label)
-
-    metadata, router, network = copy.deepcopy(model.metadata), model.router, _network(model)
+    metadata, router, restore_backbone = copy.deepcopy(model.metadata), model.router, _backbone_keeper(model)
+    added = None
     try:
-        _take_backbone_settings(model, about, path)
-        model.catalog.enter(Task(label, name, about["classes"], about["class_names"]))
+        _fit_fixed_part(model, about, path)
+        name = about["name"] if name is None else unicodedata.normalize("NFC", name)
+        added = _free_label(model, about["label"], name, label)
+        model.catalog.enter(Task(added, name, about["classes"], about["class_names"], about["signatures"]))
         if not model.tasks:
             _follow(model, about)
-        _check_conditions(model, label, about, path)
-        _insert(model, label, tensors, about, path)
+        _check_conditions(model, added, about, path)
+        _insert(model, added, tensors, about, path)
     except BaseException:
-        if model.has_task(label):
-            model._drop_task(label)
+        if added is not None and model.has_task(added):
+            model._drop_task(added)
         model.metadata, model.router = metadata, router
-        if model.backbone is not None:
-            model.backbone.restore(network)
+        restore_backbone()
         raise
-    return label
+    return added
 
 
 def _follow(model: ContinualModel, about: dict[str, Any]) -> None:
@@ -120,23 +121,47 @@ def _follow(model: ContinualModel, about: dict[str, Any]) -> None:
     model.catalog.scenario = "class" if scenario == "task" and model.router is not None else scenario
 
 
-def _take_backbone_settings(model: ContinualModel, about: dict[str, Any], path: Path) -> None:
-    """Give the backbone the task's preprocessing and pooling, or refuse if the model depends on its own."""
-    if model.backbone is None or (ours := model.backbone.describe()) is None:
-        return
-    model.backbone.restore(about["network"])
-    asked = ("backbone_size", "backbone_crop", "network_size")
-    if model.tasks or any(model.arguments.get(key) is not None for key in asked):
-        theirs = model.backbone.describe() or {}
-        # The architecture also names a library's version. What it computes is checked by the probe.
-        if changed := [
-            d for key in ("view", "pooling") for d in differences(theirs.get(key), ours.get(key), key)
-        ]:
+def _fit_fixed_part(model: ContinualModel, about: dict[str, Any], path: Path) -> None:
+    """Check the shared weights, and give the backbone the task's settings unless the model depends on its own."""
+    restore_backbone, ours = _backbone_keeper(model), None
+    if model.backbone is not None and model.backbone.describe() is not None:
+        asked = ("backbone_size", "backbone_crop", "network_size")
+        if model.tasks or any(model.arguments.get(key) is not None for key in asked):
+            ours = _backbone_features(model)
+        # This comes first, since the pooling decides which weights a network has.
+        model.backbone.restore(about["network"])
+    if about["fixed"] != _fixed_digest(model):
+        restore_backbone()
+        raise _other_weights(model, about, path)
+    if ours is not None:
+        if not agree(ours, _backbone_features(model)):
             raise CRWNError(
-                f"{path} was learned with other settings of the network than this model has: "
-                f"{'; '.join(changed)}. {_FRESH}"
+                f"{path} was learned with other settings of the network (its size, crop, normalisation or "
+                f"pooling) than this model has. {_FRESH}"
             )
-        model.backbone.restore(ours)
+        restore_backbone()
+
+
+def _backbone_keeper(model: ContinualModel) -> Callable[[], None]:
+    """Return a function that puts the model's backbone back as it is now."""
+    if (backbone := model.backbone) is None:
+        return lambda: None
+    source, precision = backbone.source, backbone.wanted_precision
+
+    def restore() -> None:
+        backbone.use(source)
+        backbone.wanted_precision = precision
+
+    return restore
+
+
+def _backbone_features(model: ContinualModel) -> Tensor:
+    """Return the backbone's features of the probe in float32, since equal settings can be spelled in two ways."""
+    assert model.backbone is not None
+    restore, model.backbone.wanted_precision = _backbone_keeper(model), "float32"
+    features = model.backbone(_probe_inputs(model).abs(), Preprocessing(model.input_shape, (0.0,), (1.0,)))
+    restore()
+    return features
 
 
 def _check_conditions(model: ContinualModel, label: int, about: dict[str, Any], path: Path) -> None:
@@ -187,22 +212,21 @@ def _read(path: Path) -> tuple[dict[str, Any], dict[str, Tensor]]:
 
 
 def _upgraded(about: dict[str, Any]) -> dict[str, Any]:
-    """Add the keys that the first release did not write."""
-    return {"scenario": None, "network": None, **about}
+    """Add the keys that earlier releases did not write."""
+    return {"scenario": None, "network": None, "signatures": None, **about}
 
 
-def _check_fit(model: ContinualModel, about: dict[str, Any], path: Path) -> None:
-    if about["fixed"] != _fixed_digest(model):
-        if isinstance(model, NetworkModel):
-            raise CRWNError(
-                f"{path} was learned by a {about['model']}, but this is a {_called(model)}. Both need the same "
-                "network with the same weights, and the same input shape and number of classes."
-            )
-        raise CRWNError(
-            f"{path} was learned on other fixed matrices (of a {about['model']}) than those of this "
-            f"{type(model).__name__} with seed {model.seed}. Both need the same seed, encoder, input shape, "
-            "number of classes and size, and shared weights must not have trained since."
+def _other_weights(model: ContinualModel, about: dict[str, Any], path: Path) -> CRWNError:
+    if isinstance(model, NetworkModel):
+        return CRWNError(
+            f"{path} was learned by a {about['model']}, but this is a {_called(model)}. Both need the same "
+            "network with the same weights, and the same input shape and number of classes."
         )
+    return CRWNError(
+        f"{path} was learned on other fixed matrices (of a {about['model']}) than those of this "
+        f"{type(model).__name__} with seed {model.seed}. Both need the same seed, encoder, input shape, "
+        "number of classes and size, and shared weights must not have trained since."
+    )
 
 
 def _free_label(model: ContinualModel, own: int, name: str | None, wanted: int | None) -> int:
@@ -243,10 +267,14 @@ def _insert(
 
 def _probe(model: ContinualModel, label: int) -> Tensor:
     """Return the task's logits for two inputs that are the same on every machine."""
-    inputs = torch.arange(2 * math.prod(model.input_shape), dtype=torch.float64).square().sin().float()
     with evaluating(model):
-        features = model.encode(inputs.reshape(2, *model.input_shape).to(model.device))
+        features = model.encode(_probe_inputs(model))
         return model.forward_task(features, model.task(label)).float().cpu().contiguous()  # in any scenario
+
+
+def _probe_inputs(model: ContinualModel) -> Tensor:
+    values = torch.arange(2 * math.prod(model.input_shape), dtype=torch.float64).square().sin().float()
+    return values.reshape(2, *model.input_shape).to(model.device)
 
 
 def _called(model: ContinualModel) -> str:

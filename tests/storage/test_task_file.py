@@ -46,8 +46,9 @@ def file(tmp_path):
 def test_a_task_answers_alike_in_another_model(tmp_path, kind):
     source, target = make(kind), make(kind, ["sun", "rain"])
     others = target(X, 1)
+    source.metadata["task_signatures"] = {"1": [[30, 0.5]]}
     save_task(source, "night", tmp_path / "task")
-    assert load_task(target, tmp_path / "task") == 2
+    assert load_task(target, tmp_path / "task") == 2 and target.catalog[2].signatures == [[30, 0.5]]
     assert torch.equal(target(X, 2), source(X, 1))
     assert torch.equal(target(X, 1), others)
     assert (target.metadata["task_names"]["2"], target.metadata["task_classes"]["2"]) == ("night", [0, 2])
@@ -174,14 +175,14 @@ def test_a_task_is_refused_where_the_backbone_would_show_it_other_pixels(tmp_pat
     def behind(names, **options):
         return make(names=names, units=20, backbone=str(folder), **options)
 
-    source = behind(["night"], backbone_crop=0.78)
+    source = behind(["night"], backbone_crop=0.6)
     save_task(source, "night", tmp_path / "task")
     for target in (behind(["sun"]), behind([], backbone_crop=False)):
         before = target.backbone.describe()
         with pytest.raises(CRWNError, match="other settings of the network"):
             load_task(target, tmp_path / "task")
         assert target.backbone.describe() == before
-    for target in (behind([]), behind(["sun"], backbone_crop=0.78)):
+    for target in (behind([]), behind(["sun"], backbone_crop=0.6)):
         assert torch.equal(target(X, load_task(target, tmp_path / "task")), source(X, 0))
 
 
