@@ -32,17 +32,17 @@ def execute(args: Namespace) -> None:
 
 
 def _can_run(strategy: type) -> bool:
-    from crwn_avalanche.avalanche.seam.mended_strategies import mended
+    from crwn_avalanche.avalanche.strategy_fixes import fixed_bases
 
     try:
-        return bool(mended(strategy))
+        return bool(fixed_bases(strategy))
     except CRWNError:
         return False
 
 
 def _can_join(plugin: type) -> bool:
     """Whether a config can give the plugin to one of our models. The check looks only at the two classes."""
-    from crwn_avalanche.avalanche.seam.plugins import check_usable
+    from crwn_avalanche.avalanche.plugins import check_usable
     from crwn_avalanche.models.baselines.mtl import MLP
 
     try:

@@ -8,7 +8,7 @@ from lightning.pytorch import LightningDataModule
 from crwn_avalanche._utils.errors import CRWNError, check_int
 from crwn_avalanche.avalanche.benchmarks.cataloguing import aligned
 from crwn_avalanche.avalanche.benchmarks.loading import check_not_empty, merged, task_labels_in
-from crwn_avalanche.avalanche.seam.datasets import batches_of
+from crwn_avalanche.avalanche.datasets import batches_of
 from crwn_avalanche.data.batches import order_seed
 from crwn_avalanche.lit.loader import Bookmark, TrainerLoader
 from crwn_avalanche.models.base import ContinualModel

@@ -14,7 +14,7 @@ from crwn_avalanche._utils.seeding import using_threads
 from crwn_avalanche.avalanche.benchmarks.cataloguing import describe_data
 from crwn_avalanche.avalanche.benchmarks.loading import labels_to_learn, task_labels_in
 from crwn_avalanche.avalanche.benchmarks.scenario import settle_scenario
-from crwn_avalanche.avalanche.seam.datasets import with_task_labels
+from crwn_avalanche.avalanche.datasets import with_task_labels
 from crwn_avalanche.data.batches import task_labels_of
 from crwn_avalanche.data.options import SCENARIOS
 from crwn_avalanche.lit.callbacks import CallbackMemory

@@ -207,7 +207,7 @@ def _add_task(
     # Avalanche takes seconds to import, and a closed-form model has no need of it.
     from crwn_avalanche.avalanche.benchmarks.own import DatasetTasks
     from crwn_avalanche.avalanche.benchmarks.stream import Benchmark
-    from crwn_avalanche.avalanche.seam.plugins import without_loggers
+    from crwn_avalanche.avalanche.plugins import without_loggers
     from crwn_avalanche.avalanche.strategies.base import ContinualStrategy
     from crwn_avalanche.avalanche.strategies.metrics import TaskMetrics
 

@@ -14,7 +14,7 @@ from avalanche.benchmarks.scenarios.online import split_online_stream
 from avalanche.training.plugins import EvaluationPlugin
 
 import crwn_avalanche as crwn
-from crwn_avalanche.avalanche.seam.plugins import without_loggers
+from crwn_avalanche.avalanche.plugins import without_loggers
 
 ROUNDS = 3
 MODELS = {

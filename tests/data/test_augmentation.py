@@ -7,7 +7,7 @@ from networks import styles
 from crwn_avalanche import CRWNError
 from crwn_avalanche._utils.seeding import seeded
 from crwn_avalanche.avalanche.benchmarks.loading import examples_of, merged
-from crwn_avalanche.avalanche.seam.datasets import batches_of
+from crwn_avalanche.avalanche.datasets import batches_of
 from crwn_avalanche.data.batches import AugmentedBatches
 
 JITTER = {"name": "ColorJitter", "brightness": [0.5, 0.9]}

@@ -31,7 +31,7 @@ from crwn_avalanche import (
     SupSup,
     SupSupNet,
 )
-from crwn_avalanche.avalanche.seam.datasets import batches_of
+from crwn_avalanche.avalanche.datasets import batches_of
 from crwn_avalanche.avalanche.strategies.adopted import adopt
 from crwn_avalanche.data.batches import Batches
 from crwn_avalanche.data.serving import KeptTask
@@ -302,7 +302,8 @@ def test_a_costly_encoder_sees_each_image_once(benchmark, monkeypatch, on_disk):
     fetched, fetch = [], KeptTask.inputs
     monkeypatch.setattr(KeptTask, "inputs", lambda task, rows: fetched.append(len(rows)) or fetch(task, rows))
     results = learn(cached, benchmark)
-    assert sum(seen) == sum(fetched) - 3 * 16 == 3 * (513 + 129)  # a task's signature reads 16
+    probes, signatures = 2 * seen.count(2), 3 * 16  # a backbone is checked on 2 images, a task signed by 16
+    assert sum(seen) - probes == sum(fetched) - signatures == 3 * (513 + 129)
     assert learn(plain, benchmark) == results
 
 

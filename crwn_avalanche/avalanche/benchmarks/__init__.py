@@ -1,3 +1,1 @@
-"""Avalanche streams."""
-
-import crwn_avalanche.avalanche.seam  # noqa: F401  (imports Avalanche quietly)
+"""Avalanche benchmarks, and what a model has to know of any benchmark's experiences."""

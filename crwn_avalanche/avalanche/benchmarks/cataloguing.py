@@ -15,8 +15,8 @@ from crwn_avalanche._utils.errors import CRWNError
 from crwn_avalanche._utils.seeding import seeded
 from crwn_avalanche.avalanche.benchmarks.loading import classes_by_task, examples_of, task_labels_in
 from crwn_avalanche.avalanche.benchmarks.stream import Experience
-from crwn_avalanche.avalanche.seam.datasets import batches_of
-from crwn_avalanche.avalanche.seam.streams import unsliced
+from crwn_avalanche.avalanche.datasets import batches_of
+from crwn_avalanche.avalanche.streams import unsliced
 from crwn_avalanche.data.preprocessing import Preprocessing
 from crwn_avalanche.models.abilities import Solvable
 from crwn_avalanche.models.base import ContinualModel

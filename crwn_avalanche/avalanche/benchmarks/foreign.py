@@ -13,7 +13,7 @@ from crwn_avalanche._utils.digests import tensors_digest
 from crwn_avalanche._utils.errors import CRWNError
 from crwn_avalanche._utils.seeding import seeded
 from crwn_avalanche.avalanche.benchmarks.loading import task_labels_in
-from crwn_avalanche.avalanche.seam.datasets import batches_of
+from crwn_avalanche.avalanche.datasets import batches_of
 from crwn_avalanche.data.tasks import TaskData, TaskStream
 
 

@@ -11,8 +11,8 @@ from avalanche.benchmarks.utils.utils import concat_datasets
 
 from crwn_avalanche._utils.errors import CRWNError
 from crwn_avalanche._utils.seeding import seeded
-from crwn_avalanche.avalanche.seam.datasets import batches_of
-from crwn_avalanche.avalanche.seam.streams import is_piece, unsliced
+from crwn_avalanche.avalanche.datasets import batches_of
+from crwn_avalanche.avalanche.streams import is_piece, unsliced
 from crwn_avalanche.models.base import ContinualModel
 from crwn_avalanche.models.encoded import EncodedModel
 from crwn_avalanche.models.routing.density import CHUNK, DensityFit

@@ -7,7 +7,7 @@ from typing import Any
 from crwn_avalanche._utils.errors import CRWNError, NotApplicable, check_choice
 from crwn_avalanche.avalanche.benchmarks.loading import classes_by_task
 from crwn_avalanche.avalanche.benchmarks.stream import Benchmark
-from crwn_avalanche.avalanche.seam.streams import unsliced
+from crwn_avalanche.avalanche.streams import unsliced
 from crwn_avalanche.data.options import SCENARIOS
 from crwn_avalanche.data.tasks import classes_of
 from crwn_avalanche.models.base import ContinualModel

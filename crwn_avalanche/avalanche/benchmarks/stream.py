@@ -8,7 +8,7 @@ from avalanche.benchmarks.scenarios.dataset_scenario import DatasetExperience
 from avalanche.benchmarks.scenarios.generic_scenario import CLScenario, SequenceCLStream
 from avalanche.benchmarks.utils.flat_data import ConstantSequence
 
-from crwn_avalanche.avalanche.seam.datasets import as_avalanche
+from crwn_avalanche.avalanche.datasets import as_avalanche
 from crwn_avalanche.data.tasks import TaskData, TaskStream, classes_of
 
 

@@ -8,9 +8,9 @@ from typing import Any
 import avalanche
 
 from crwn_avalanche._utils.errors import CRWNError, warn
-from crwn_avalanche.avalanche.seam.mended_strategies import mended
 from crwn_avalanche.avalanche.strategies.base import ContinualStrategy
 from crwn_avalanche.avalanche.strategies.state import why_not_resumable
+from crwn_avalanche.avalanche.strategy_fixes import fixed_bases
 from crwn_avalanche.models.base import ContinualModel
 from crwn_avalanche.models.recipe import Recipe
 
@@ -40,7 +40,7 @@ def adopt(foreign: type, **ours: Any) -> type:
                     f"this benchmark ({origin.name}: {type(error).__name__}: {error})"
                 ) from error
 
-    return type(foreign.__name__, (*mended(foreign), Adopted), {"__module__": foreign.__module__})
+    return type(foreign.__name__, (*fixed_bases(foreign), Adopted), {"__module__": foreign.__module__})
 
 
 def build_adopted(

@@ -15,14 +15,14 @@ from crwn_avalanche.avalanche.benchmarks.loading import (
     filters_from,
 )
 from crwn_avalanche.avalanche.benchmarks.stream import Experience
-from crwn_avalanche.avalanche.seam.mended_plugins import mend
-from crwn_avalanche.avalanche.seam.plugins import (
+from crwn_avalanche.avalanche.plugin_fixes import mend
+from crwn_avalanche.avalanche.plugins import (
     check_usable,
     forget_watched,
     is_observer,
     without_loggers,
 )
-from crwn_avalanche.avalanche.seam.processes import avalanche_unaware, drop_loggers
+from crwn_avalanche.avalanche.processes import avalanche_unaware, drop_loggers
 from crwn_avalanche.avalanche.strategies import hardware
 from crwn_avalanche.avalanche.strategies.learner import Learner
 from crwn_avalanche.avalanche.strategies.memory import memory_bytes

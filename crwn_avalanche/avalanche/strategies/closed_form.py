@@ -7,7 +7,7 @@ from torch import Tensor
 
 from crwn_avalanche._utils.errors import CRWNError
 from crwn_avalanche._utils.registry import register
-from crwn_avalanche.avalanche.seam.datasets import batches_of, is_fixed
+from crwn_avalanche.avalanche.datasets import batches_of, is_fixed
 from crwn_avalanche.avalanche.strategies.base import ContinualStrategy
 from crwn_avalanche.avalanche.strategies.data_parallel import shared_logits
 from crwn_avalanche.avalanche.strategies.hardware import total

@@ -10,8 +10,8 @@ from torch import Tensor
 
 from crwn_avalanche._utils.errors import CRWNError, check_int
 from crwn_avalanche._utils.registry import register
-from crwn_avalanche.avalanche.seam.datasets import batches_of
-from crwn_avalanche.avalanche.seam.plugins import evaluate_at_end
+from crwn_avalanche.avalanche.datasets import batches_of
+from crwn_avalanche.avalanche.plugins import evaluate_at_end
 from crwn_avalanche.avalanche.strategies.base import ContinualStrategy
 from crwn_avalanche.models.baselines.icarl import ICaRLNet
 from crwn_avalanche.models.baselines.mtl import MTLNet

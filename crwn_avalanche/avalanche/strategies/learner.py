@@ -16,18 +16,18 @@ from crwn_avalanche.avalanche.benchmarks.loading import (
 )
 from crwn_avalanche.avalanche.benchmarks.scenario import settle_scenario
 from crwn_avalanche.avalanche.benchmarks.stream import Experience
-from crwn_avalanche.avalanche.seam.datasets import batches_of
-from crwn_avalanche.avalanche.seam.plugins import (
+from crwn_avalanche.avalanche.datasets import batches_of
+from crwn_avalanche.avalanche.plugins import (
     evaluate_at_end,
     is_observer,
     name_learned,
     watch_current_task,
 )
-from crwn_avalanche.avalanche.seam.saved_datasets import draws_at_random
-from crwn_avalanche.avalanche.seam.streams import Piece, cut_from, is_piece, piece_of, whole_of
+from crwn_avalanche.avalanche.saved_datasets import draws_at_random
 from crwn_avalanche.avalanche.strategies.loop import ExperienceLoop
 from crwn_avalanche.avalanche.strategies.online import OnlineTask
 from crwn_avalanche.avalanche.strategies.shortcuts import is_plain
+from crwn_avalanche.avalanche.streams import Piece, cut_from, is_piece, piece_of, whole_of
 from crwn_avalanche.data.batches import order_seed
 from crwn_avalanche.models.guard import Guard
 from crwn_avalanche.training.features import cached_origin

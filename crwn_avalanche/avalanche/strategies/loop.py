@@ -10,12 +10,12 @@ from torch import Tensor, nn
 
 from crwn_avalanche._utils.devices import moved
 from crwn_avalanche._utils.errors import CRWNError
-from crwn_avalanche.avalanche.seam.datasets import batches_of, sped_up, with_task_labels
-from crwn_avalanche.avalanche.seam.plugins import evaluate_at_end, touches_eval_batches
-from crwn_avalanche.avalanche.seam.template import StepHooks
+from crwn_avalanche.avalanche.datasets import batches_of, sped_up, with_task_labels
+from crwn_avalanche.avalanche.plugins import evaluate_at_end, touches_eval_batches
 from crwn_avalanche.avalanche.strategies.data_parallel import average_gradients, shared_logits, with_logits
 from crwn_avalanche.avalanche.strategies.online import OnlineTask
 from crwn_avalanche.avalanche.strategies.shortcuts import is_plain
+from crwn_avalanche.avalanche.template import StepHooks
 from crwn_avalanche.data.batches import Batch, Batches, task_labels_of
 from crwn_avalanche.models.base import ContinualModel
 from crwn_avalanche.models.contexts.direct import DirectGradients

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 from avalanche.benchmarks.utils import AvalancheDataset
 from torch import Tensor
 
-from crwn_avalanche.avalanche.seam.saved_datasets import dataset_bytes
+from crwn_avalanche.avalanche.saved_datasets import dataset_bytes
 from crwn_avalanche.avalanche.strategies.state import codec_for, state_of
 from crwn_avalanche.models.base import ContinualModel
 

@@ -9,8 +9,8 @@ from crwn_avalanche._utils.errors import CRWNError, check_choice
 from crwn_avalanche._utils.registry import register
 from crwn_avalanche.avalanche.benchmarks.cataloguing import describe_data
 from crwn_avalanche.avalanche.benchmarks.loading import merged, task_labels_in
-from crwn_avalanche.avalanche.seam.streams import is_piece
 from crwn_avalanche.avalanche.strategies.base import ContinualStrategy
+from crwn_avalanche.avalanche.streams import is_piece
 from crwn_avalanche.models.base import ContinualModel
 from crwn_avalanche.models.baselines.batch_ensemble import BatchEnsembleNet
 from crwn_avalanche.models.baselines.mtl import MLP, MTLNet

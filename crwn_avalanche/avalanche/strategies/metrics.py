@@ -8,9 +8,9 @@ from avalanche.evaluation import PluginMetric
 from avalanche.evaluation.metric_results import MetricValue
 from avalanche.training.templates import SupervisedTemplate
 
-from crwn_avalanche.avalanche.seam.plugins import evaluation_follows, in_training
-from crwn_avalanche.avalanche.seam.streams import Piece, piece_of, whole_of
+from crwn_avalanche.avalanche.plugins import evaluation_follows, in_training
 from crwn_avalanche.avalanche.strategies.shared_tests import SharedTests, Tally, tally
+from crwn_avalanche.avalanche.streams import Piece, piece_of, whole_of
 from crwn_avalanche.training.accuracy import AccuracyMatrix, Peaks, mean_of_all
 
 

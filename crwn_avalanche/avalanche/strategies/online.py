@@ -8,7 +8,7 @@ from typing import Any
 from torch import Tensor
 
 from crwn_avalanche._utils.seeding import derive_seed
-from crwn_avalanche.avalanche.seam.streams import Piece
+from crwn_avalanche.avalanche.streams import Piece
 from crwn_avalanche.models.routing.density import DensityFit
 
 _ENDLESS = 2**62

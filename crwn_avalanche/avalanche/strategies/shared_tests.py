@@ -7,7 +7,7 @@ from typing import Any
 from torch import Tensor
 
 from crwn_avalanche.avalanche.benchmarks.loading import classes_by_task, task_labels_in
-from crwn_avalanche.avalanche.seam.streams import length_of
+from crwn_avalanche.avalanche.streams import length_of
 
 Tally = Counter[tuple[int, int, bool]]  # test examples by task label, class, and whether the answer was right
 

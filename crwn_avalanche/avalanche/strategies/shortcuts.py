@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 from torch import nn
 from torch.nn.modules import module as torch_modules
 
-from crwn_avalanche.avalanche.seam.plugins import only_keeps_score
+from crwn_avalanche.avalanche.plugins import only_keeps_score
 
 if TYPE_CHECKING:
     from crwn_avalanche.avalanche.strategies.loop import ExperienceLoop

@@ -16,8 +16,8 @@ from torch.utils.tensorboard import SummaryWriter
 
 from crwn_avalanche._utils.errors import CRWNError, differences, warn
 from crwn_avalanche._utils.registry import with_former_values
-from crwn_avalanche.avalanche.seam.plugins import cannot_resume, is_observer, keeps_examples
-from crwn_avalanche.avalanche.seam.saved_datasets import (
+from crwn_avalanche.avalanche.plugins import cannot_resume, is_observer, keeps_examples
+from crwn_avalanche.avalanche.saved_datasets import (
     dataset_to_tensors,
     draws_at_random,
     tensors_to_dataset,

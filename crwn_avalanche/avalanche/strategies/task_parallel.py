@@ -20,10 +20,10 @@ from lightning.fabric import Fabric
 from torch import Tensor
 
 from crwn_avalanche._utils.errors import CRWNError, check_choice, warn
-from crwn_avalanche.avalanche.seam.plugins import is_observer, publish, spans_tasks
-from crwn_avalanche.avalanche.seam.streams import is_piece
+from crwn_avalanche.avalanche.plugins import is_observer, publish, spans_tasks
 from crwn_avalanche.avalanche.strategies.hardware import gather
 from crwn_avalanche.avalanche.strategies.metrics import TaskMetrics
+from crwn_avalanche.avalanche.streams import is_piece
 from crwn_avalanche.models.base import ContinualModel
 from crwn_avalanche.models.phases import finish_training
 

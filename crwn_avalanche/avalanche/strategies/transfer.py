@@ -8,7 +8,7 @@ from avalanche.core import SupervisedPlugin
 from crwn_avalanche._utils.errors import CRWNError, check_int
 from crwn_avalanche._utils.seeding import derive_seed
 from crwn_avalanche.avalanche.benchmarks.loading import examples_of
-from crwn_avalanche.avalanche.seam.datasets import batches_of
+from crwn_avalanche.avalanche.datasets import batches_of
 from crwn_avalanche.models.contexts.mixing import blended_context, fit_blend, set_context
 
 if TYPE_CHECKING:

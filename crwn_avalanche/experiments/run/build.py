@@ -7,7 +7,7 @@ from crwn_avalanche._utils.errors import CRWNError
 from crwn_avalanche._utils.seeding import seeded, using_threads
 from crwn_avalanche.avalanche.benchmarks.foreign import ForeignBenchmark
 from crwn_avalanche.avalanche.benchmarks.stream import Benchmark
-from crwn_avalanche.avalanche.seam.plugins import without_loggers
+from crwn_avalanche.avalanche.plugins import without_loggers
 from crwn_avalanche.avalanche.strategies.adopted import build_adopted
 from crwn_avalanche.avalanche.strategies.base import ContinualStrategy
 from crwn_avalanche.avalanche.strategies.metrics import TaskMetrics

@@ -11,7 +11,7 @@ from torch import Tensor
 from crwn_avalanche._utils.digests import tensors_digest
 from crwn_avalanche._utils.text import percent
 from crwn_avalanche.avalanche.benchmarks.loading import task_labels_in
-from crwn_avalanche.avalanche.seam.datasets import is_fixed
+from crwn_avalanche.avalanche.datasets import is_fixed
 from crwn_avalanche.avalanche.strategies.base import ContinualStrategy
 from crwn_avalanche.avalanche.strategies.hardware import gather
 from crwn_avalanche.avalanche.strategies.metrics import Score, TaskMetrics

@@ -11,7 +11,7 @@ from avalanche.training.plugins import EvaluationPlugin
 from avalanche.training.templates import SupervisedTemplate
 from avalanche.training.templates.base import _group_experiences_by_stream
 
-from crwn_avalanche.avalanche.seam.streams import is_piece
+from crwn_avalanche.avalanche.streams import is_piece
 
 _EMPTY_HOOKS = ("BasePlugin.", "BaseSGDPlugin.", "SupervisedPlugin.", "PluginMetric.")
 

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 
 from crwn_avalanche._utils.seeding import seeded
-from crwn_avalanche.avalanche.seam.datasets import (
+from crwn_avalanche.avalanche.datasets import (
     TensorTask,
     as_avalanche,
     batches_of,

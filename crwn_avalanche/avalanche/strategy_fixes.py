@@ -9,7 +9,7 @@ from avalanche.training import supervised
 from torch import Tensor, nn
 
 from crwn_avalanche._utils.errors import CRWNError
-from crwn_avalanche.avalanche.seam.saved_datasets import dataset_bytes
+from crwn_avalanche.avalanche.saved_datasets import dataset_bytes
 
 
 class _Cumulative(supervised.Cumulative):
@@ -71,7 +71,7 @@ class _OnTask(nn.Module):
         return self.model(x, self.label)
 
 
-_MENDED = {supervised.Cumulative: _Cumulative, supervised.DER: _DER}
+_FIXED = {supervised.Cumulative: _Cumulative, supervised.DER: _DER}
 _OWN_NETWORK = (
     *("AR1", "PNNStrategy", "PackNet", "StreamingLDA", "ER_AML", "LearningToPrompt", "SCR", "ICaRL"),
     *("ExpertGateStrategy", "FeatureReplay", "AETraining", "VAETraining"),
@@ -83,11 +83,11 @@ _REFUSED = {
 }
 
 
-def mended(cls: type) -> tuple[type, ...]:
+def fixed_bases(cls: type) -> tuple[type, ...]:
     """The bases that stand for one of Avalanche's strategies, or for a user's subclass of one."""
     for base in cls.__mro__:
         if base.__module__.startswith("avalanche.") and base.__name__ in _REFUSED:
             raise CRWNError(f"{base.__name__} cannot run here: {_REFUSED[base.__name__]}")
-        if base in _MENDED:
-            return (_MENDED[base],) if base is cls else (cls, _MENDED[base])
+        if base in _FIXED:
+            return (_FIXED[base],) if base is cls else (cls, _MENDED[base])
     return (cls,)

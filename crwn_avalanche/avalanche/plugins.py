@@ -15,8 +15,8 @@ from avalanche.training.templates.base_sgd import PeriodicEval
 from torch.optim.lr_scheduler import MultiStepLR
 
 from crwn_avalanche._utils.errors import CRWNError
-from crwn_avalanche.avalanche.seam.streams import whole_of
-from crwn_avalanche.avalanche.seam.template import listens
+from crwn_avalanche.avalanche.streams import whole_of
+from crwn_avalanche.avalanche.template import listens
 
 # Of Avalanche's strategies and plugins, those that a test resumes to the result of an unbroken run.
 _RESUME = {

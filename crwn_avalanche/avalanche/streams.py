@@ -9,7 +9,7 @@ from avalanche.benchmarks.scenarios import OnlineCLExperience
 from avalanche.benchmarks.scenarios.generic_scenario import SequenceCLStream
 
 from crwn_avalanche._utils.errors import CRWNError
-from crwn_avalanche.avalanche.seam.datasets import rows_in_source
+from crwn_avalanche.avalanche.datasets import rows_in_source
 
 
 def unsliced(stream: Any) -> Any:

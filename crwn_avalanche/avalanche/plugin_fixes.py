@@ -11,8 +11,8 @@ from avalanche.training import plugins
 from avalanche.training.templates import SupervisedTemplate
 from torch import Tensor
 
-from crwn_avalanche.avalanche.seam.datasets import GroupSampler
-from crwn_avalanche.avalanche.seam.models import logits_of
+from crwn_avalanche.avalanche.datasets import GroupSampler
+from crwn_avalanche.avalanche.models import logits_of
 
 
 class SynapticIntelligencePlugin(plugins.SynapticIntelligencePlugin):
@@ -165,7 +165,7 @@ def _online(strategy: SupervisedTemplate) -> Any:
     return getattr(strategy, "_online", None)
 
 
-_MENDED = {
+_FIXED = {
     cls.__base__: cls
     for cls in (SynapticIntelligencePlugin, LwFPlugin, AGEMPlugin, MIRPlugin, RWalkPlugin, LRSchedulerPlugin)
 }
@@ -178,8 +178,8 @@ class _SortedSet(set):
 
 def mend(part: Any) -> None:
     """Change a plugin, or a strategy with a buffer, in place: the user may hold on to it."""
-    if type(part) in _MENDED:
-        part.__class__ = _MENDED[type(part)]
+    if type(part) in _FIXED:
+        part.__class__ = _FIXED[type(part)]
     # Classes get a buffer's spare places in the order of a set, which differs once that is saved and read.
     policy = getattr(part, "storage_policy", None)
     if policy is not None and type(getattr(policy, "seen_classes", None)) is set:
