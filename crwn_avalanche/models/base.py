@@ -1,11 +1,11 @@
-"""The contract that every model keeps."""
+"""The base class of all models."""
 
 import inspect
 import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -17,9 +17,6 @@ from crwn_avalanche.features.backbones.backbone import Backbone
 from crwn_avalanche.models.catalog import TaskCatalog
 from crwn_avalanche.models.recipe import Recipe
 from crwn_avalanche.models.tasks import TaskModule, TaskState, task_key, task_of_key
-
-if TYPE_CHECKING:
-    from crwn_avalanche.models.routing.router import Router
 
 
 class ContinualModel(TaskModule):
@@ -44,13 +41,13 @@ class ContinualModel(TaskModule):
         independent_tasks: Whether a task's result is the same whatever else is learned, in any order.
         needs_task_labels: False for a model that treats all tasks alike.
         can_have_heads: Whether such a model gives each task a last layer when ``catalog.heads`` is set.
-        costly_encoding: Whether ``encode`` is dear enough that training should keep its results.
+        costly_encoding: Whether ``encode`` is expensive enough that training should cache its results.
         default_recipe: How the method is trained unless the user says otherwise.
         arguments: What the constructor was given, from which a checkpoint builds the model again.
         metadata: The ``catalog`` as JSON values; stored with the model.
         image_digests: The digest and label of each image that a closed-form model has learned.
-        held_parameters: Those that are kept still while other tasks train.
-        router: What names the task when no label is given, if anything does.
+        held_parameters: The parameters that are frozen while other tasks train.
+        router: A ``Router`` that infers the task when no label is given, or None.
     """
 
     independent_tasks: bool = True
@@ -92,7 +89,7 @@ class ContinualModel(TaskModule):
         self.num_classes = num_classes
         self.seed = seed
         self.metadata: dict[str, Any] = {}
-        self.router: Router | None = None
+        self.router: Any = None  # the router depends on this class, so its type cannot be named here
         self.image_digests = KnownImages()
         self.held_parameters: list[Tensor] = []
         # torch refuses an optimiser without parameters, and users build theirs before the first task.
@@ -107,24 +104,24 @@ class ContinualModel(TaskModule):
     # What a method implements.
 
     def make_task(self, generator: torch.Generator) -> nn.Module:
-        """A new task's state, on the CPU, with every random number drawn from ``generator``."""
+        """Return a new task's state, on the CPU, with every random number drawn from ``generator``."""
         raise NotImplementedError
 
     def forward_task(self, features: Tensor, task: Any) -> Tensor:
-        """Logits ``(batch, classes)`` from what ``encode`` gave and one result of ``make_task``."""
+        """Return logits ``(batch, classes)``, given the result of ``encode`` and one result of ``make_task``."""
         raise NotImplementedError
 
     # What a method may change.
 
     def encode(self, x: Tensor) -> Tensor:
-        """The fixed first step, the same for all tasks: ``(batch, *input_shape)`` to ``(batch, n)``."""
+        """Apply the fixed first step that all tasks share, from ``(batch, *input_shape)`` to ``(batch, n)``."""
         x = self._checked_inputs(x)
         if self.backbone is None:
             return x.flatten(1)
         return self.backbone(x.reshape(-1, *self.input_shape), self.catalog.preprocessing)
 
     def _checked_inputs(self, x: Tensor) -> Tensor:
-        """A batch of inputs in the model's dtype, if they have the right size."""
+        """Check the size of a batch of inputs, and return it in the model's dtype."""
         if x.ndim < 2 or math.prod(x.shape[1:]) != math.prod(self.input_shape):
             raise CRWNError(
                 f"the model takes batches of inputs of shape {self.input_shape}, but got a tensor of shape "
@@ -133,17 +130,17 @@ class ContinualModel(TaskModule):
         return x.to(self.placeholder.dtype)
 
     def shared_parameters(self) -> list[nn.Parameter]:
-        """The parameters outside the tasks that may train now."""
+        """Return the parameters outside the tasks that may train now."""
         own = ("tasks.", "router.", "placeholder")
         return [parameter for name, parameter in self.named_parameters() if not name.startswith(own)]
 
     @classmethod
     def dependent_defaults(cls, given: Mapping[str, Any]) -> dict[str, Any]:
-        """The defaults that follow from the arguments that were ``given``, so that a config can spell them out."""
+        """Return the defaults that depend on the ``given`` arguments, so that a config can spell them out."""
         return {}
 
     def learning_state(self) -> list[Tensor]:
-        """The tensors that only further learning needs, and that an exported model leaves out."""
+        """Return the tensors that only further learning needs, and that an exported model leaves out."""
         return []
 
     def can_forget(self, label: int) -> bool:
@@ -153,12 +150,19 @@ class ContinualModel(TaskModule):
     def finish_task(self, label: int) -> None:
         """Drop what the task needed only for training. ``add_task`` brings it back."""
 
+    def router_inputs(self, x: Tensor) -> Tensor | None:
+        """Return the vectors ``(batch, n)`` that a router should tell tasks apart by.
+
+        With None, the router reduces the inputs, or the backbone's features, to its own ``size``.
+        """
+        return None
+
     def penalty(self, labels: Sequence[int]) -> Tensor | None:
-        """What is added to the loss while these tasks train."""
+        """Return the regularisation term that is added to the loss while these tasks train, if there is one."""
         return None
 
     def vector_of(self, task: Any) -> Tensor:
-        """One result of ``make_task`` as a flat vector that can be compared with other tasks'."""
+        """Return one result of ``make_task`` as a flat vector that can be compared with other tasks'."""
         raise NotApplicable(f"{type(self).__name__} has no learned task vector to compare")
 
     def parameters_per_task(self, label: int) -> int:
@@ -177,7 +181,7 @@ class ContinualModel(TaskModule):
 
     @property
     def awaits_filters(self) -> bool:
-        """Whether ``encode`` gives mere zeros, since its filters are to be drawn from the first task."""
+        """Whether the encoder has yet to draw its filters from the first task. Until then ``encode`` gives zeros."""
         return False
 
     @property
@@ -187,7 +191,10 @@ class ContinualModel(TaskModule):
     def named_parameters(
         self, prefix: str = "", *args: Any, **kwargs: Any
     ) -> Iterator[tuple[str, nn.Parameter]]:
-        """Without the backbone's: plugins such as EWC would copy and penalise its millions at every step."""
+        """Yield the parameters, without the backbone's.
+
+        Plugins such as EWC would otherwise copy and penalise its millions of weights at every step.
+        """
         frozen = f"{prefix}.backbone." if prefix else "backbone."
         return (
             pair
@@ -201,25 +208,30 @@ class ContinualModel(TaskModule):
         self.image_digests = self.image_digests.extended(digests, labels)
 
     def storing(self) -> AbstractContextManager:
-        """Within this, what a backbone computes is kept in the feature store."""
+        """Return a context in which the features that a backbone computes are written to the feature store."""
         return nullcontext() if self.backbone is None else self.backbone.storing()
 
     def train(self, mode: bool = True) -> "ContinualModel":
         super().train(mode)
         if mode:
-            self._rest_frozen(self, self.independent_tasks)
+            self._eval_frozen_modules(self, self.independent_tasks)
         return self
 
-    def _rest_frozen(self, parent: nn.Module, shared_is_fixed: bool) -> None:
-        """In training mode, batch statistics would follow the latest task and change the earlier ones."""
+    def _eval_frozen_modules(self, parent: nn.Module, shared_is_fixed: bool) -> None:
+        """Put the frozen modules in evaluation mode.
+
+        In training mode, their batch statistics would follow the latest task and change the earlier ones.
+        """
         for module in parent.children():
             fixed = shared_is_fixed and module is not self.tasks
             trains = [parameter.requires_grad for parameter in module.parameters()]
-            still = not any(trains) if trains else fixed and getattr(module, "track_running_stats", False)
-            if still and not isinstance(module, TaskState):  # that has no mode to speak of
+            # A batch norm without parameters still has statistics.
+            fixed_statistics = fixed and getattr(module, "track_running_stats", False)
+            frozen = not any(trains) if trains else fixed_statistics
+            if frozen and not isinstance(module, TaskState):  # that has no mode to speak of
                 module.eval()
             else:
-                self._rest_frozen(module, fixed)
+                self._eval_frozen_modules(module, fixed)
 
     def generator(self, *purpose: object) -> torch.Generator:
         return generator(self.seed, *purpose)
@@ -252,25 +264,25 @@ class ContinualModel(TaskModule):
         self.catalog.remove(label)
 
     def task_parameters(self, label: int) -> list[nn.Parameter]:
-        """Everything that training on this task changes."""
+        """Return all the parameters that training on this task changes."""
         return [*self.task(label).parameters(), *self.shared_parameters()]
 
     def task_vector(self, label: int, *, initial: bool = False) -> Tensor:
-        """The task as a flat vector (for CRWN, its context), or with ``initial`` as it was before training."""
+        """Return the task as a flat vector (for CRWN, its context); with ``initial``, as it was before training."""
         task = self.task(label)
         if initial:
             task = self.make_task(self.generator("task", task_key(label))).to(self.device)
         return self.vector_of(task).detach().clone()
 
     def task_state(self, label: int | None) -> dict[str, Tensor]:
-        """The part of ``state_dict`` that belongs to a task, or with None the shared part."""
+        """Return the part of ``state_dict`` that belongs to a task, or with None the shared part."""
         return {key: value for key, value in self.state_dict().items() if task_of_key(key) == label}
 
     def stored_bytes(self, label: int | None) -> int:
         return sum(tensor.nbytes for tensor in self.task_state(label).values())
 
     def forward(self, x: Tensor, task_labels: Tensor | int | None = None) -> Tensor:
-        """Logits ``(batch, classes)``, given one task label for the batch or one for each input.
+        """Return logits ``(batch, classes)``, given one task label for the batch or one for each input.
 
         A task that has not been learned gets logits of zero. Without labels the router decides. In the task
         scenario, classes that are not the task's get a logit of -10,000.
@@ -280,7 +292,7 @@ class ContinualModel(TaskModule):
         return self.classify(self.encode(x), task_labels)
 
     def classify(self, features: Tensor, task_labels: Tensor | int | None) -> Tensor:
-        """``forward`` from the result of ``encode``."""
+        """Return the logits as ``forward`` does, given the result of ``encode``."""
         if not self.needs_task_labels and (task_labels is None or not self.catalog.masks_by_task):
             return self.forward_task(features, None)
         if task_labels is None:
@@ -289,7 +301,7 @@ class ContinualModel(TaskModule):
                     "this model knows several tasks and has no router: call model(x, task_labels). Plugins "
                     "that give no task labels, such as MAS, need a model that takes none, such as MLP."
                 )
-            task_labels = next(iter(self.task_labels), 0)
+            task_labels = self.task_labels[0] if self.tasks else 0
         if isinstance(task_labels, str) or not isinstance(task_labels, Iterable):
             return self._logits(features, task_labels)
         try:
@@ -300,7 +312,7 @@ class ContinualModel(TaskModule):
             raise CRWNError(f"got task labels of shape {tuple(labels.shape)} for {len(features)} inputs")
         present = labels.unique().tolist()
         if len(present) <= 1:
-            return self._logits(features, next(iter(present), 0))
+            return self._logits(features, present[0] if present else 0)
         rows = [(labels == label).nonzero()[:, 0].to(features.device) for label in present]
         parts = [self._logits(features[index], label) for index, label in zip(rows, present, strict=True)]
         return torch.cat(parts)[torch.cat(rows).argsort()]

@@ -120,6 +120,9 @@ class NetworkModel(ContinualModel):
 
         return statistics(x) if exporting() else torch.cat([*map(statistics, x.split(_CHUNK))])
 
+    def router_inputs(self, x: Tensor) -> Tensor:
+        return self.summarise(x)
+
     def merge(self, task: str | int) -> nn.Module:
         """Fold one task into a copy of the network's weights, and return it frozen and in evaluation mode.
 

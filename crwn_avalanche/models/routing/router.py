@@ -11,7 +11,6 @@ from torch import Tensor
 from crwn_avalanche._utils.devices import without_autocast
 from crwn_avalanche._utils.errors import CRWNError, check_choice, check_int, check_number
 from crwn_avalanche.features.encoders.base import exporting
-from crwn_avalanche.models.adapters.base import NetworkModel
 from crwn_avalanche.models.base import ContinualModel
 from crwn_avalanche.models.routing.density import DensityFit, fit_density, is_foreign, log_likelihood
 from crwn_avalanche.models.tasks import TaskModule, TaskState, task_key
@@ -166,8 +165,8 @@ class Router(TaskModule):
 
     def _reduce(self, model: ContinualModel, x: Tensor, features: Tensor | None = None) -> Tensor:
         """Return the vectors that the densities describe: the reduced inputs, or a backbone's reduced features."""
-        if isinstance(model, NetworkModel):
-            return model.summarise(x)
+        if (own := model.router_inputs(x)) is not None:
+            return own
         if model.backbone is not None:
             flat = (model.encode(x) if features is None else features).float()
         else:
