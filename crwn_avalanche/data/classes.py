@@ -6,42 +6,48 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from crwn_avalanche._utils.errors import CRWNError, warn
+from crwn_avalanche._utils.errors import CRWNError
 from crwn_avalanche.data.images import natural_key, plain_name
 from crwn_avalanche.data.options import Options
-from crwn_avalanche.data.sources import Part, Parts, Tasks
+from crwn_avalanche.data.sources import Splits, SplitsByTask, Subset
 
-Named = list[tuple[str, Parts]]
+Named = list[tuple[str, Splits]]
 
 
-def match_by_name(tasks: Tasks, options: Options) -> tuple[Tasks, dict[str, str]]:
+def match_by_name(tasks: SplitsByTask, options: Options) -> tuple[SplitsByTask, dict[str, str]]:
     """Where datasets number their classes differently, turn the numbers into names.
 
     Where they agree, the numbers stay, and the second result says what to call each.
     """
-    every = [part for parts in tasks.values() for part in parts.values()]
-    first, *others = [part.source.names for part in every if part.source.names] or [{}]
+    every = [subset for splits in tasks.values() for subset in splits.values()]
+    first, *others = [subset.source.names for subset in every if subset.source.names] or [{}]
     asked = set(map(plain_name, options.class_names if options.class_names is not None else ()))
-    agree = all(names == first for names in others) and all(part.labels.dtype.kind == "i" for part in every)
+    agree = all(names == first for names in others) and all(
+        subset.labels.dtype.kind == "i" for subset in every
+    )
     if not first or (agree and not set(first.values()) <= asked):
         return tasks, {} if asked else {str(number): name for number, name in first.items()}
 
-    def spelled(part: Part) -> Part:
-        names = part.source.names
-        return part._replace(labels=np.array([names[n] for n in part.labels.tolist()])) if names else part
+    def spelled(subset: Subset) -> Subset:
+        names = subset.source.names
+        return (
+            subset._replace(labels=np.array([names[n] for n in subset.labels.tolist()])) if names else subset
+        )
 
     return {
-        task: {split: spelled(part) for split, part in parts.items()} for task, parts in tasks.items()
+        task: {split: spelled(subset) for split, subset in splits.items()} for task, splits in tasks.items()
     }, {}
 
 
-def class_names_of(tasks: Tasks, options: Options) -> list[str]:
+def class_names_of(tasks: SplitsByTask, options: Options) -> list[str]:
     if options.class_names is None:
-        found = [{str(label) for label in np.unique(parts["train"].labels)} for parts in tasks.values()]
+        found = [{str(label) for label in np.unique(splits["train"].labels)} for splits in tasks.values()]
         names = sorted(set().union(*found), key=natural_key)
-        _warn_of_near_twins(names)
-        if not options.own_classes:
-            _warn_of_counted_classes(found, names)
+        if options.check_names:
+            for together in found if options.own_classes else [set(names)]:
+                _check_near_twins(sorted(together))
+            if not options.own_classes and options.scenario != "task":
+                _check_counted_classes(found, names)
     else:
         names = [plain_name(name) for name in options.class_names]
         if isinstance(options.class_names, str) or len(set(names)) < len(names):
@@ -54,41 +60,41 @@ def class_names_of(tasks: Tasks, options: Options) -> list[str]:
     return names
 
 
-def _warn_of_near_twins(names: Sequence[str]) -> None:
-    """No error, since ``A`` and ``a`` are two classes among letters."""
+def _check_near_twins(names: Sequence[str]) -> None:
+    """Refuse names that differ only in case or spaces, unless they are letters such as ``A`` and ``a``."""
     alike: dict[str, list[str]] = {}
     for name in names:
         alike.setdefault(" ".join(name.casefold().split()), []).append(name)
-    if twins := [group for group in alike.values() if len(group) > 1]:
-        warn(
-            f"the classes {', '.join(map(str, twins[:5]))} differ only in case or spaces, and count as different "
-            "classes. Spell them alike if they are one; list them in class_names if they are not."
+    if twins := [group for group in alike.values() if len(group) > 1 and len(group[-1]) > 1]:
+        raise CRWNError(
+            f"the classes {', '.join(map(str, twins[:5]))} differ only in case or spaces. "
+            "Spell them alike if they are one class, or set check_names to false if they are not."
         )
 
 
-def _warn_of_counted_classes(found: Sequence[set[str]], names: Sequence[str]) -> None:
-    """Tasks that each count their classes from the start, to different ends, seldom mean the same by them."""
+def _check_counted_classes(found: Sequence[set[str]], names: Sequence[str]) -> None:
+    """Refuse tasks that each count their classes from the start to different ends: they seldom mean the same."""
     stems = {re.sub(r"[0-9]+$", "#", name) for name in names}
     counted = len(stems) == 1 and all(own == set(names[: len(own)]) for own in found)
     if counted and len({len(own) for own in found}) > 1:
-        warn(
-            f"every task counts its classes from {names[0]!r}, and equal names are taken as one class, which "
-            f"gives {len(names)} in all. If they mean different things, set own_classes to get "
-            f"{sum(map(len, found))}; if not, list them in class_names."
+        raise CRWNError(
+            f"every task counts its classes from {names[0]!r}, so equal names may mean different things. If they "
+            f"do, set own_classes to get {sum(map(len, found))} classes. If they are the same {len(names)}, list "
+            "them in class_names, or set check_names to false."
         )
 
 
-def numbered(part: Part, class_names: Sequence[str], options: Options) -> Part:
-    present, inverse = np.unique(part.labels, return_inverse=True)
+def numbered(subset: Subset, class_names: Sequence[str], options: Options) -> Subset:
+    present, inverse = np.unique(subset.labels, return_inverse=True)
     counted = options.class_names is not None and present.dtype.kind == "i"
     positions = {str(position) if counted else name: position for position, name in enumerate(class_names)}
     for label in present.tolist():
         if str(label) not in positions:
             raise CRWNError(
-                f"{part.source.where} has the label {label!r}, for which class_names has no class"
+                f"{subset.source.where} has the label {label!r}, for which class_names has no class"
             )
     numbers = np.array([positions[str(label)] for label in present.tolist()], np.int64)
-    return part._replace(labels=numbers[inverse])
+    return subset._replace(labels=numbers[inverse])
 
 
 def apply_scenario(
@@ -120,21 +126,21 @@ def apply_scenario(
 
 def _classes_of(named: Named, order: Sequence[int] | None) -> list[list[int]]:
     # Rotations and their like share one array of labels among thousands of tasks.
-    arrays = {id(parts["train"].labels): parts["train"].labels for _, parts in named}
+    arrays = {id(splits["train"].labels): splits["train"].labels for _, splits in named}
     present = {
         key: sorted(np.unique(labels).tolist(), key=order.index if order else None)
         for key, labels in arrays.items()
     }
-    return [present[id(parts["train"].labels)] for _, parts in named]
+    return [present[id(splits["train"].labels)] for _, splits in named]
 
 
 def _renumbered(named: Named, groups: Sequence[list[int]], starts: Sequence[int]) -> Named:
     """Each task's classes, counted from its start."""
     result = []
-    for (task, parts), own, start in zip(named, groups, starts, strict=False):
-        table = np.zeros(max(int(part.labels.max(initial=0)) for part in parts.values()) + 1, np.int64)
+    for (task, splits), own, start in zip(named, groups, starts, strict=False):
+        table = np.zeros(max(int(subset.labels.max(initial=0)) for subset in splits.values()) + 1, np.int64)
         table[own] = start + np.arange(len(own))
         result.append(
-            (task, {split: part._replace(labels=table[part.labels]) for split, part in parts.items()})
+            (task, {split: subset._replace(labels=table[subset.labels]) for split, subset in splits.items()})
         )
     return result

@@ -1,12 +1,14 @@
 """Finding image files and decoding them."""
 
+import io
 import os
 import re
 import unicodedata
-import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from pathlib import Path
+from typing import TypeVar
 
 import numpy as np
 import torch
@@ -15,19 +17,32 @@ from torch import Tensor
 
 from crwn_avalanche._utils.errors import CRWNError, warn
 from crwn_avalanche._utils.paths import user_path
-from crwn_avalanche.data.preprocessing import conform, on_white
+from crwn_avalanche.data.preprocessing import as_floats, conform, on_white
 
 MAX_PIXELS = 64_000_000
 
-_FORMATS = ("PNG", "JPEG", "BMP", "WEBP", "TIFF", "GIF", "PPM")
-_FORMAT_NAMES = "PNG, JPEG, BMP, WebP, TIFF, GIF or PGM/PPM"
-IMAGE_SUFFIXES = frozenset(
-    {".png", ".jpg", ".jpeg", ".jpe", ".jfif", ".bmp", ".webp", ".tif", ".tiff", ".gif", ".pgm", ".ppm"}
-    # Pictures that we cannot decode: leaving them out would change the data, so they are errors.
-    | {".heic", ".heif", ".avif", ".jxl", ".jp2", ".svg", ".dcm", ".dng", ".cr2", ".nef"}
-)
+T = TypeVar("T")
+R = TypeVar("R")
+
+# Pillow recognises these but does not decode them itself. For EPS it would run the file in Ghostscript.
+_NOT_DECODED = {"BUFR", "EPS", "GRIB", "HDF5", "MPEG", "WMF"}
+# Pictures that Pillow reads only with a plugin. Leaving them out would change the data, so they are errors.
+_OTHER_PICTURES = {".heic", ".heif", ".avif", ".jxl", ".svg", ".dcm", ".dng", ".cr2", ".nef"}
+_BITS_PER_SAMPLE, _PHOTOMETRIC = 258, 262  # tags of a TIFF file
 _NUMBER, _DIGITS = re.compile(r"-?[0-9]+(\.[0-9]+)?"), re.compile(r"([0-9]+)")
 _CLUTTER = {"thumbs.db", "ehthumbs.db", "desktop.ini", "__macosx"}
+
+
+def _formats() -> list[str]:
+    """Return the formats to try, the commonest first. A plugin for Pillow may add one at any time."""
+    Image.init()
+    return ["JPEG", "PNG", *(name for name in Image.ID if name not in _NOT_DECODED)]
+
+
+def image_suffixes() -> frozenset[str]:
+    """Return the suffixes of image files."""
+    known, formats = Image.registered_extensions(), {*_formats(), "MPO"}
+    return frozenset({suffix for suffix, name in known.items() if name in formats} | _OTHER_PICTURES)
 
 
 def existing(path: os.PathLike | str) -> Path:
@@ -51,27 +66,27 @@ def natural_key(name: str) -> tuple:
     return tuple(parts), name
 
 
-def find_files(folder: Path, suffixes: frozenset[str] = IMAGE_SUFFIXES) -> list[Path]:
-    """The files under a folder that have one of these suffixes, in natural order. Others get a warning."""
+def find_files(folder: Path, suffixes: frozenset[str] | None = None) -> list[Path]:
+    """Return the images under a folder, or its files with ``suffixes``, in natural order. Warn of the others."""
     found, left_out = list_folders(folder, suffixes)
     warn_of_left_out(folder, left_out)
     return _in_order([place / name for place, names in found.items() for name in names])
 
 
 def list_folders(
-    folder: Path, suffixes: frozenset[str] = IMAGE_SUFFIXES
+    folder: Path, suffixes: frozenset[str] | None = None
 ) -> tuple[dict[Path, list[str]], list[Path]]:
-    """The folders that hold such files, in natural order, each with their names in any; and what else is there."""
+    """Return the names of the images (or files with ``suffixes``) by folder, and the paths of everything else."""
     found: dict[Path, list[str]] = {}
     left_out: list[Path] = []
-    endings = tuple(suffixes)
+    endings = suffixes or image_suffixes()
 
     def visit(place: Path, above: Sequence[Path]) -> None:
         if place.resolve() in above:
             raise CRWNError(f"{place} is a link to a folder that contains it")
         try:
             with os.scandir(place) as listing:
-                entries = [entry for entry in listing if not _is_clutter(entry.name, suffixes)]
+                entries = [entry for entry in listing if not _is_clutter(entry.name, endings)]
         except OSError as error:
             raise CRWNError(f"cannot read the folder {place}: {error.strerror}") from None
         if above and not entries:
@@ -80,7 +95,9 @@ def list_folders(
         for entry in entries:
             if entry.is_dir():
                 folders.append(entry.name)
-            elif not entry.name.lower().endswith(endings) or entry.name.startswith("."):
+            elif "." not in entry.name and suffixes is None and _holds_image(place / entry.name):
+                names.append(entry.name)
+            elif entry.name[entry.name.rfind(".") :].lower() not in endings or entry.name.startswith("."):
                 left_out.append(place / entry.name)
             elif entry.is_file():
                 names.append(entry.name)
@@ -93,6 +110,14 @@ def list_folders(
 
     visit(folder, [])
     return found, _in_order(left_out)
+
+
+def _holds_image(path: Path) -> bool:
+    try:
+        with open_image(path):
+            return True
+    except CRWNError:
+        return False
 
 
 def _in_order(paths: list[Path]) -> list[Path]:
@@ -113,32 +138,29 @@ def _is_clutter(name: str, suffixes: frozenset[str]) -> bool:
 
 
 @contextmanager
-def open_image(path: Path) -> Iterator[Image.Image]:
-    """Read a file's header. Whatever fails here or within the block is reported with the file's name."""
+def open_image(path: Path) -> Iterator[tuple[Image.Image, io.BytesIO]]:
+    """Open an image, and its file's bytes. Whatever fails here or within the block is reported with its name."""
     if not path.is_file():
         raise CRWNError(f"{path} is not a file" if path.exists() else f"{path} does not exist")
-    too_large = f"{path} has more than the limit of {MAX_PIXELS:,} pixels. Scale it down."
     try:
         # Given a name, Pillow maps an uncompressed TIFF into memory, and garbles one that is stored on its side.
-        with path.open("rb") as file:
-            with warnings.catch_warnings():
-                warnings.simplefilter("ignore", Image.DecompressionBombWarning)  # our own limit is lower
-                image = Image.open(file, formats=_FORMATS)
-            if image.width * image.height > MAX_PIXELS:
-                raise CRWNError(too_large)
-            # Cameras append previews to a JPEG (MPO); its first frame is the photograph.
-            if image.format != "MPO" and getattr(image, "is_animated", False):
-                raise CRWNError(f"{path} holds several frames or pages. Save each as a file of its own.")
-            yield image
+        file = io.BytesIO(path.read_bytes())
+        image = Image.open(file, formats=_formats())
+        if image.width * image.height > MAX_PIXELS:
+            raise Image.DecompressionBombError
+        # The further frames of these are a camera's previews and Photoshop's layers.
+        if image.format not in ("MPO", "PSD") and getattr(image, "is_animated", False):
+            raise CRWNError(f"{path} holds several frames or pages. Save each as a file of its own.")
+        yield image, file
     except CRWNError:
         raise
-    except Image.DecompressionBombError:
-        raise CRWNError(too_large) from None
+    except (Image.DecompressionBombError, Image.DecompressionBombWarning):
+        raise CRWNError(f"{path} has more than the limit of {MAX_PIXELS:,} pixels. Scale it down.") from None
     except UnidentifiedImageError:
-        cause = "is empty" if path.stat().st_size == 0 else f"is damaged, or is not a {_FORMAT_NAMES} image"
+        cause = "is damaged, or in a format that Pillow does not read" if path.stat().st_size else "is empty"
         raise CRWNError(f"{path} {cause}") from None
-    except (OSError, ValueError, SyntaxError, EOFError, TypeError) as error:  # Pillow raises all of these
-        raise CRWNError(f"cannot read the image {path}: {error}") from None
+    except (OSError, ValueError, SyntaxError, EOFError, TypeError, RuntimeError, IndexError) as error:
+        raise CRWNError(f"cannot read the image {path}: {error}") from None  # Pillow raises all of these
 
 
 def is_grey(image: Image.Image) -> bool:
@@ -149,23 +171,52 @@ def is_grey(image: Image.Image) -> bool:
 
 
 def read_image(path: Path) -> Tensor:
-    """A file as ``(1 or 3, height, width)`` in [0, 1], upright, with transparent parts on white."""
-    with open_image(path) as image:
-        ImageOps.exif_transpose(image, in_place=True)
-        return pixels_of(image, str(path))
+    """Read a file as ``(1 or 3, height, width)`` in [0, 1], upright, with transparent parts on white."""
+    with open_image(path) as (image, _):
+        return as_floats(torch.from_numpy(decode(image, str(path))))
 
 
-def read_images(paths: Sequence[Path], shape: Sequence[int]) -> Tensor:
-    """The files as ``(len(paths), *shape)`` in [0, 1]."""
-    return torch.cat([conform(read_image(path)[None], shape, str(path)) for path in paths])
+def read_images(paths: Sequence[Path], shape: Sequence[int], *, threaded: bool = True) -> Tensor:
+    """Read files as ``(len(paths), *shape)`` in [0, 1]."""
+
+    def read(path: Path) -> Tensor:
+        return conform(read_image(path)[None], shape, str(path))[0]
+
+    batch = torch.empty(len(paths), *shape)
+    for position, image in enumerate((in_threads if threaded else map)(read, paths)):
+        batch[position] = image
+    return batch
+
+
+def in_threads(function: Callable[[T], R], items: Sequence[T]) -> Iterator[R]:
+    """Map on several threads, in order, with only a few results in memory at a time."""
+    threads = min(os.cpu_count() or 1, 8)
+    with ThreadPoolExecutor(threads) as pool:
+        for start in range(0, len(items), 8 * threads):
+            yield from pool.map(function, items[start : start + 8 * threads])
+
+
+def decode(image: Image.Image, where: str) -> np.ndarray:
+    """Return a file's upright pixels, channels first: as bytes if they are opaque 8-bit ones, else in [0, 1]."""
+    ImageOps.exif_transpose(image, in_place=True)
+    return _values(image, where)
 
 
 def pixels_of(image: Image.Image, where: str) -> Tensor:
+    """Return an image as ``(1 or 3, height, width)`` in [0, 1]."""
+    return as_floats(torch.from_numpy(_values(image, where)))
+
+
+def _values(image: Image.Image, where: str) -> np.ndarray:
     # Pillow's own conversion of deep images clips them at 255.
     if image.mode.startswith("I;16") or (image.mode == "I" and image.format == "PPM"):
-        return torch.from_numpy(np.array(image, dtype=np.float32))[None] / 65535
+        tags = getattr(image, "tag_v2", {})
+        values = np.array(image, dtype=np.float32)[None] / np.float32(
+            2 ** tags.get(_BITS_PER_SAMPLE, (16,))[0] - 1
+        )
+        return 1 - values if tags.get(_PHOTOMETRIC) == 0 else values  # there, zero means white
     if image.mode in ("I", "F"):
-        values = torch.from_numpy(np.array(image, dtype=np.float32))[None]
+        values = np.array(image, dtype=np.float32)[None]
         if image.mode == "I" or not 0 <= values.min() <= values.max() <= 1:
             raise CRWNError(
                 f"{where} holds signed or 32-bit values from {values.min():g} to {values.max():g}, which "
@@ -174,17 +225,17 @@ def pixels_of(image: Image.Image, where: str) -> Tensor:
         return values
     grey = is_grey(image)
     if not image.has_transparency_data:
-        return _planes(image.convert("L" if grey else "RGB"))
-    planes = _planes(image.convert("RGBA"))
+        return _planes(image, "L" if grey else "RGB")
+    planes = as_floats(torch.from_numpy(_planes(image, "RGBA")))
     alpha = planes[3:]
-    values = on_white(planes[: 1 if grey else 3], alpha)
-    if values.min() > 0.999 and alpha.min() < alpha.max():
+    flattened = on_white(planes[: 1 if grey else 3], alpha)
+    if flattened.min() > 0.999 and alpha.min() < alpha.max():
         raise CRWNError(
             f"{where} is white on a transparent ground, so it would be blank. Give it a background."
         )
-    return values
+    return flattened.numpy()
 
 
-def _planes(image: Image.Image) -> Tensor:
-    values = np.asarray(image).reshape(image.height, image.width, -1).transpose(2, 0, 1)
-    return torch.from_numpy(values.astype(np.float32, order="C")).div_(255)
+def _planes(image: Image.Image, mode: str) -> np.ndarray:
+    values = np.asarray(image if image.mode == mode else image.convert(mode))
+    return values.reshape(image.height, image.width, -1).transpose(2, 0, 1).copy()

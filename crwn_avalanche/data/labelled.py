@@ -6,10 +6,10 @@ import numpy as np
 
 from crwn_avalanche._utils.errors import CRWNError
 from crwn_avalanche.data.images import natural_key
+from crwn_avalanche.data.loading import StreamedTask
 from crwn_avalanche.data.options import Options
 from crwn_avalanche.data.preprocessing import Preprocessing
-from crwn_avalanche.data.serving import StreamedTask
-from crwn_avalanche.data.sources import Part, read_source
+from crwn_avalanche.data.sources import Subset, read_source, with_test_split
 
 
 class LabelledExamples(StreamedTask):
@@ -21,14 +21,14 @@ class LabelledExamples(StreamedTask):
         files: The path of each example, or None if the examples are rows of an array.
     """
 
-    def __init__(self, part: Part, preprocessing: Preprocessing) -> None:
-        source = part.source
-        self.labels = [(source.names or {}).get(label, str(label)) for label in part.labels.tolist()]
+    def __init__(self, subset: Subset, preprocessing: Preprocessing) -> None:
+        source = subset.source
+        self.labels = [(source.names or {}).get(label, str(label)) for label in subset.labels.tolist()]
         self.class_names = sorted(set(self.labels), key=natural_key)
-        self.files = None if source.paths is None else [source.paths[row] for row in part.rows.tolist()]
+        self.files = None if source.paths is None else [source.paths[row] for row in subset.rows.tolist()]
         numbers = {name: number for number, name in enumerate(self.class_names)}
         targets = np.array([numbers[name] for name in self.labels], np.int64)
-        super().__init__(part._replace(labels=targets), preprocessing)
+        super().__init__(subset._replace(labels=targets), preprocessing)
         if source.pixels != preprocessing.pixels:
             kinds = {True: "pixels", False: "vectors or normalised images"}
             raise CRWNError(
@@ -49,7 +49,8 @@ def read_labelled(
         preprocessing: The model's.
         options: Fields of ``Options`` that say how to read it, such as ``label_column``.
     """
+    settings = Options(**options)
     return {
-        task: {split: LabelledExamples(part, preprocessing) for split, part in parts.items()}
-        for task, parts in read_source(given, Options(**options)).items()
+        task: {split: LabelledExamples(subset, preprocessing) for split, subset in splits.items()}
+        for task, splits in with_test_split(read_source(given, settings), settings).items()
     }

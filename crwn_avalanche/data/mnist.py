@@ -8,10 +8,11 @@ from typing import Any
 from crwn_avalanche._utils.errors import CRWNError, check_int, check_memory
 from crwn_avalanche._utils.seeding import generator
 from crwn_avalanche.data.assembly import assemble
-from crwn_avalanche.data.options import Options, ScenarioName
-from crwn_avalanche.data.sources.idx import as_parts, read_mnist
-from crwn_avalanche.data.splitters import Scenario
-from crwn_avalanche.data.tasks import TaskStream, stratified_split
+from crwn_avalanche.data.duplicates import GroupedHoldout
+from crwn_avalanche.data.options import DuplicatePolicy, Options, ScenarioName
+from crwn_avalanche.data.sources.idx import as_splits, read_mnist
+from crwn_avalanche.data.splitters import Splitter
+from crwn_avalanche.data.tasks import TaskStream
 
 SAMPLE = Path(__file__).parent / "sample"
 
@@ -24,6 +25,7 @@ class MNIST:
         dataset_root: A folder that holds ``MNIST/raw``. By default, the user's cache folder.
         seed: Decides which images are held out.
         validation_size: The share of each class that moves from ``train_stream`` to ``valid_stream``.
+        duplicates: As for ``FolderTasks``. MNIST itself has none.
         sample: Use the 6,000 training and 1,000 test digits that come with the package.
         num_classes: For other data in MNIST's format.
         download: Fetch MNIST if ``dataset_root`` has none of it.
@@ -33,18 +35,20 @@ class MNIST:
     dataset_root: str | Path | None = None
     seed: int = 0
     validation_size: float = 0.0
+    duplicates: DuplicatePolicy = "refuse"
     sample: bool = False
     num_classes: int = 10
     download: bool = True
     scenario: ScenarioName | None = None
 
-    def stream(self, name: str, cut: Scenario, settings: object = None, **more: Any) -> TaskStream:
+    def stream(self, name: str, splitter: Splitter, settings: object = None, **more: Any) -> TaskStream:
         """``settings`` is whatever decides the tasks' examples, besides the digits and the tasks' names."""
         check_int("num_classes", self.num_classes, 2)
         check_memory(f"a model for {self.num_classes:,} classes", 4096 * self.num_classes)
         options = Options(
             scenario=self.scenario,
             seed=self.seed,
+            duplicates=self.duplicates,
             validation_size=self.validation_size,
             memory_mb=2**30,
             **more,
@@ -53,16 +57,21 @@ class MNIST:
             raise CRWNError("sample and a data folder were both given: choose one of them")
         root = SAMPLE if self.sample else self.dataset_root
         train, test = read_mnist(root, num_classes=self.num_classes, download=self.download)
-        parts = as_parts(train, test, options, name)
+        splits = as_splits(train, test, options, name)
         if self.validation_size:
-            rows = stratified_split(train.labels, self.validation_size, generator(self.seed, "validation"))
-            parts["train"], parts["valid"] = (parts["train"].only(kept.numpy()) for kept in rows)
+            splits["train"], splits["valid"] = GroupedHoldout(options).split(
+                splits["train"],
+                train.labels.numpy(),
+                self.validation_size,
+                generator(self.seed, "validation"),
+            )
         digests = []
-        for split, part in parts.items():
-            images = (test if split == "test" else train).images.numpy()[part.rows]
-            digests.append(hashlib.sha256(images.tobytes() + part.labels.tobytes()).hexdigest())
+        for split, subset in splits.items():
+            images = (test if split == "test" else train).images.numpy()[subset.rows]
+            digests.append(hashlib.sha256(images.tobytes() + subset.labels.tobytes()).hexdigest())
+        digests += ["without duplicates"] if self.duplicates == "drop" else []
         fingerprint = hashlib.sha256(repr((name, settings, digests)).encode()).hexdigest()[:16]
         options = dataclasses.replace(
             options, class_names=range(self.num_classes), size=train.images.shape[1:]
         )
-        return assemble(name + " (sample)" * self.sample, {name: parts}, options, cut, fingerprint)
+        return assemble(name + " (sample)" * self.sample, {name: splits}, options, splitter, fingerprint)

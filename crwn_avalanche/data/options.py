@@ -16,6 +16,10 @@ from crwn_avalanche.data.images import MAX_PIXELS
 T = TypeVar("T")
 ScenarioName = Literal["task", "domain", "class"]
 SCENARIOS = get_args(ScenarioName)
+DuplicatePolicy = Literal["refuse", "drop", "keep"]
+TABLE_OPTIONS = ("prefer_folders", "path_column", "label_column", "task_column", "split_column")
+# The values under which a run that was stored without these options reads its data as it did then.
+FORMER_OPTIONS = {"duplicates": "keep", "infer_splits": False, "check_names": False, "prefer_folders": True}
 BACKBONE_SIDE = 224  # what pretrained backbones were made for
 
 
@@ -37,6 +41,17 @@ class Options:
         class_names: All classes, in the order of the model's outputs. Integer labels count along it.
         test_size: The share of each class that is held out where a task has no test data.
         validation_size: The share of each training class that is held out as ``valid_stream``.
+        duplicates: What to do about test or validation examples that are also training examples. ``refuse``
+            accepts up to 1% of them, and ``drop`` leaves them out. ``keep`` accepts any number, and lets the
+            copies of an example fall on both sides of a held-out split.
+        infer_splits: Validation data is the test data if there is no other, and a table's column or paths give
+            the splits if they name them.
+        check_names: Refuse names of classes and tasks that look like mistakes, such as ``Cat`` beside ``cat``.
+        prefer_folders: Ignore the tables that lie among several folders of images.
+        path_column: The heading of a table's column of image files, if it is not a usual one.
+        label_column: The same for its labels.
+        task_column: The same for its tasks.
+        split_column: The same for its splits.
         return_task_id: False gives every experience the task label 0, for class-incremental learning.
         memory_mb: How much decoded data is kept. The rest is read again for every batch.
         seed: Decides the validation split and the draws of random transforms.
@@ -63,6 +78,14 @@ class Options:
     class_names: Sequence[str | int] | None = None
     test_size: float = 0.2
     validation_size: float = 0.0
+    duplicates: DuplicatePolicy = "refuse"
+    infer_splits: bool = True
+    check_names: bool = True
+    prefer_folders: bool = False
+    path_column: str | None = None
+    label_column: str | None = None
+    task_column: str | None = None
+    split_column: str | None = None
     return_task_id: bool = True
     memory_mb: float = 1024
     seed: int = 0
@@ -77,6 +100,7 @@ class Options:
             check_choice("scenario", self.scenario, SCENARIOS)
         if self.scenario == "task" and not self.return_task_id:
             raise CRWNError("the scenario task gives each task a label, but return_task_id is false")
+        check_choice("duplicates", self.duplicates, get_args(DuplicatePolicy))
         if self.max_value is not None:
             check_number("max_value", self.max_value)
         if self.size is not None:

@@ -67,7 +67,8 @@ class TaskStream:
         augmentation: What turns a training example into a random variant of it, each time that it is read.
         shrunk_from: The images' typical height and width, if the default size is smaller than that. None if
             they keep their size, or if the user chose one.
-        renamed: For a single task, which is named after its folder: the fingerprints under other task names.
+        duplicates: How many ``test`` and ``valid`` examples of the source have a copy among those that are
+            trained or validated on, and how many more were ``dropped`` for that reason.
     """
 
     name: str
@@ -84,7 +85,7 @@ class TaskStream:
     class_order: list[int] | None = None
     augmentation: Callable[[Tensor], Tensor] | None = None
     shrunk_from: tuple[int, ...] | None = None
-    renamed: Callable[[Sequence[str]], Sequence[str]] | None = None
+    duplicates: dict[str, int] | None = None
 
     @property
     def labels(self) -> list[int]:
@@ -97,8 +98,6 @@ class TaskStream:
     def begins_with(self, task_names: Sequence[str], fingerprint: str) -> bool:
         """Whether a run that learned these tasks, and stored this fingerprint, learned them from this data."""
         count = len(task_names)
-        if self.renamed and count == 1:
-            return self.renamed(task_names)[0] == fingerprint
         return (
             list(self.task_names[:count]) == list(task_names) and self.fingerprints[count - 1] == fingerprint
         )
@@ -114,16 +113,6 @@ def classes_of(tasks: Sequence[TaskData]) -> list[frozenset[int]]:
     distinct = {id(task.targets): task.targets for task in tasks}
     classes = {key: frozenset(targets.unique().tolist()) for key, targets in distinct.items()}
     return [classes[id(task.targets)] for task in tasks]
-
-
-def stratified_split(targets: Tensor, share: float, generator: torch.Generator) -> tuple[Tensor, Tensor]:
-    """Rows to keep and rows to hold out, both in their old order. Each class keeps at least one row."""
-    held = torch.zeros(len(targets), dtype=torch.bool)
-    for label in targets.unique():
-        rows = (targets == label).nonzero()[:, 0]
-        count = min(max(round(share * len(rows)), 1), len(rows) - 1)
-        held[rows[torch.randperm(len(rows), generator=generator)[:count]]] = True
-    return (~held).nonzero()[:, 0], held.nonzero()[:, 0]
 
 
 class TensorTask(TaskData):

@@ -19,7 +19,7 @@ import torch
 from torch import Tensor
 
 from crwn_avalanche._utils.errors import CRWNError
-from crwn_avalanche.data.download import cache_folder
+from crwn_avalanche._utils.paths import cache_folder
 
 FORMAT_VERSION = 2
 _NAME = re.compile(r"[0-9a-f]{32}\.sqlite")

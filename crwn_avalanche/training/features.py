@@ -15,7 +15,7 @@ from tqdm import tqdm
 from crwn_avalanche._utils.devices import moved
 from crwn_avalanche._utils.errors import memory_bytes
 from crwn_avalanche.data.digests import image_digests
-from crwn_avalanche.data.serving import KeptTask
+from crwn_avalanche.data.loading import KeptTask
 from crwn_avalanche.features.chunks import cores
 from crwn_avalanche.models.abilities import Solvable
 from crwn_avalanche.models.base import ContinualModel

@@ -178,7 +178,7 @@ def test_the_feature_store_is_listed_and_cleared(crwn, monkeypatch, tmp_path):
 
 def test_a_task_without_test_examples_is_named_before_training(crwn):
     x, y = np.random.default_rng(0).random((40, 8), dtype="float32"), np.arange(40)
-    np.savez("lacking.npz", x_train=x, y_train=y % 4, x_test=x, y_test=y % 2)
+    np.savez("lacking.npz", x_train=x, y_train=y % 4, x_test=-x, y_test=y % 2)
     data = {"name": "SplitClasses", "source": "lacking.npz", "n_experiences": 2}
     status, printed = crwn("run", write_config("a", strategy="Naive", data=data), "--out", "a")
     assert status == 1 and "the task '2, 3' has no examples: the test data" in printed

@@ -1,3 +1,4 @@
+import functools
 import gc
 import tempfile
 import tracemalloc
@@ -9,12 +10,15 @@ from PIL import Image
 from torch.utils.data import Subset, TensorDataset
 
 from crwn_avalanche import CRWNError, DatasetTasks, NpzTasks
-from crwn_avalanche.data.serving import KeptTask
+from crwn_avalanche.data.loading import KeptTask
 
 X = np.random.default_rng(0).integers(0, 256, (12, 6, 7, 3), dtype=np.uint8)
 Y = np.arange(12) % 3
 FIRST = X.transpose(0, 3, 1, 2)
 EXPECTED = (torch.from_numpy(FIRST).float() / 255 - 0.1307) / 0.3081
+
+# For data that is its own test data, so that nothing is held out of it.
+Whole = functools.partial(DatasetTasks, duplicates="keep")
 
 
 def everything(task):
@@ -41,7 +45,7 @@ def test_every_form_of_an_npz_gives_the_same_task(tmp_path, form, save):
     x, y = FORMS[form]
     save(tmp_path / "my data.npz", x_train=x, y_train=y, test_images=x[:3], test_labels=y[:3])
     for budget in (0, 1):
-        data = NpzTasks(tmp_path / "my data.npz", memory_mb=budget).data
+        data = NpzTasks(tmp_path / "my data.npz", memory_mb=budget, duplicates="keep").data
         assert torch.equal(data.train[0].inputs(torch.tensor([11, 2, 2])), EXPECTED[[11, 2, 2]])
         assert torch.equal(everything(data.test[0]), EXPECTED[:3])
         assert data.train[0].targets.tolist() == Y.tolist()
@@ -60,7 +64,7 @@ def test_every_form_of_an_npz_gives_the_same_task(tmp_path, form, save):
     ],
 )
 def test_tensors_and_datasets_give_the_same_task(data):
-    task = DatasetTasks([data], [data]).data.train[0]
+    task = Whole([data], [data]).data.train[0]
     assert torch.equal(everything(task), EXPECTED)
     assert task.targets.tolist() == Y.tolist()
 
@@ -68,7 +72,7 @@ def test_tensors_and_datasets_give_the_same_task(data):
 def test_one_task_needs_no_list():
     samples = list(zip(X, Y, strict=True))
     for data in ((X, Y), [X, Y], Subset(samples, range(12)), samples):
-        assert torch.equal(everything(DatasetTasks(data, data).data.train[0]), EXPECTED)
+        assert torch.equal(everything(Whole(data, data).data.train[0]), EXPECTED)
     assert DatasetTasks([(X, Y), (X, Y)]).task_names == ["0", "1"]
 
 
@@ -80,20 +84,20 @@ def test_tasks_may_differ_in_classes_size_and_channels():
 
 
 def test_integer_labels_count_along_class_names():
-    data = DatasetTasks((X, Y + 1), (X, Y + 1), class_names=["z", "y", "x", "w"]).data
+    data = Whole((X, Y + 1), (X, Y + 1), class_names=["z", "y", "x", "w"]).data
     assert data.train[0].targets.tolist() == (Y + 1).tolist()
 
 
 def test_features_and_normalised_images_are_left_alone():
     for values in (torch.randn(12, 5) * 100, EXPECTED):
-        data = DatasetTasks((values, Y), (values, Y)).data
+        data = Whole((values, Y), (values, Y)).data
         assert torch.equal(everything(data.train[0]), values)
         assert data.preprocessing["pixels"] is False
 
 
 def test_options_settle_what_is_ambiguous():
     values = X[:, :3] // 16 * 1.0
-    data = DatasetTasks((values, Y), (values, Y), channels_last=True, max_value=16, mean=0, std=1).data
+    data = Whole((values, Y), (values, Y), channels_last=True, max_value=16, mean=0, std=1).data
     assert torch.equal(everything(data.train[0]), torch.from_numpy(values).permute(0, 3, 1, 2).float() / 16)
 
 
@@ -160,8 +164,7 @@ def test_tasks_come_from_several_files_or_from_an_array(tmp_path):
     np.savez(tmp_path / "files/day10.npz", x=X[:6], y=Y[:6])
     np.savez(tmp_path / "files/day9.npz", X=X[6:], labels=Y[6:])
     np.savez(tmp_path / "one.npz", x=X, y=Y, task=["day10"] * 6 + ["day9"] * 6, notes=[1])
-    with pytest.warns(UserWarning, match="notes"):
-        one = NpzTasks(tmp_path / "one.npz").data
+    one = NpzTasks(tmp_path / "one.npz").data
     several = NpzTasks(tmp_path / "files").data
     assert one.task_names == several.task_names == ["day9", "day10"]
     assert torch.equal(everything(one.train[0]), everything(several.train[0]))
@@ -174,6 +177,8 @@ def test_tasks_come_from_several_files_or_from_an_array(tmp_path):
         ({"x": X, "y": Y, "x_test": X}, "lacks inputs or labels"),
         ({"x": X, "x_train": X, "y": Y}, "mean the same"),
         ({"x": X, "y": Y.astype(object)}, "never unpickled"),
+        ({"x": X, "y": Y, "is_test": Y == 0}, "may say which examples are held out"),
+        ({"x": X, "y": Y, "group": ["train", "test"] * 6}, "may say which examples are held out"),
         ({"x": X, "y": Y, "task": Y[:3]}, "3 values for 12"),
         ({"x": X, "y": Y, "task": Y, "x_test": X, "y_test": Y}, "some splits only"),
     ],
@@ -199,6 +204,7 @@ def test_a_damaged_npz_is_named(tmp_path, save):
 def test_a_large_npz_is_never_loaded_whole_and_leaves_no_files(tmp_path, monkeypatch, save):
     monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
     x = np.zeros((8000, 64, 64), np.uint8)
+    x[:, 0, :2] = np.column_stack(np.divmod(np.arange(len(x)), 256))
     save(tmp_path / "large.npz", x=x, y=np.arange(len(x)) % 2)
     tracemalloc.start()
     data = NpzTasks(tmp_path / "large.npz", memory_mb=1).data

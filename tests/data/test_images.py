@@ -1,5 +1,6 @@
 import re
 import struct
+import threading
 import zlib
 
 import numpy as np
@@ -8,9 +9,10 @@ import torch
 from PIL import Image, ImageOps
 
 from crwn_avalanche._utils.errors import CRWNError
+from crwn_avalanche.data import images
 from crwn_avalanche.data.images import find_files, natural_key, read_image
-from crwn_avalanche.data.preprocessing import Preprocessing, conform
-from crwn_avalanche.data.sources.files import ImageFiles
+from crwn_avalanche.data.preprocessing import Preprocessing, as_floats, conform
+from crwn_avalanche.data.sources.files import Entry, ImageFiles
 
 COLOUR = np.random.default_rng(0).integers(0, 256, (6, 9, 3), dtype=np.uint8)
 GREY = COLOUR[..., 0]
@@ -86,19 +88,54 @@ def test_every_orientation_of_a_tiff_is_undone(tmp_path, tag, values):
         assert torch.equal(read, upright)
 
 
-@pytest.mark.parametrize("values", [GREY, COLOUR, np.sort(COLOUR, 1)], ids=["grey", "colour", "smooth"])
-def test_the_short_cut_for_plain_pngs_gives_what_the_long_way_does(tmp_path, values):
-    path, rows = tmp_path / "a.png", np.arange(1)
-    expected = through_file(Image.fromarray(values), path)[None]
-    files = ImageFiles([(str(path), 0)], "a")
-    quick = files.read(rows, files.shape)
-    assert quick.dtype == torch.uint8 and torch.equal(quick.float() / 255, expected)
-    content = path.read_bytes()
-    path.write_bytes(content[:41] + b"??" + content[43:])
-    with pytest.raises(CRWNError, match=r"a\.png"):
-        files.read(rows, files.shape)
-    Image.fromarray(values).save(path, transparency=values[0, 0].item() if values.ndim == 2 else (0, 0, 0))
-    assert ImageFiles([(str(path), 0)], "a").byte_shape is None
+@pytest.mark.parametrize("name", ["a.jpg", "a.png"])
+@pytest.mark.parametrize("side", [6, 300])
+@pytest.mark.parametrize("shape", [None, (1, 4, 5)])
+def test_kept_and_threaded_reading_give_what_each_file_holds(tmp_path, name, side, shape):
+    paths = [tmp_path / f"{number}{name}" for number in range(3)]
+    for number, path in enumerate(paths):
+        Image.fromarray(COLOUR + number).resize((side, side)).save(path)
+    files = ImageFiles([Entry(str(path), 0) for path in paths], "a", budget=2**20)
+    assert (files.threaded, files.decoded is None) == (side == 300, side == 300)
+    shape = shape or files.shape
+    expected = torch.cat([conform(read_image(paths[row])[None], shape, "a") for row in (2, 0, 2)])
+    assert torch.equal(as_floats(files.read(np.array([2, 0, 2]), shape)), expected)
+
+
+def test_large_images_are_decoded_side_by_side(tmp_path, monkeypatch):
+    Image.fromarray(COLOUR).resize((300, 300)).save(tmp_path / "a.jpg")
+    files = ImageFiles([Entry(str(tmp_path / "a.jpg"), 0)] * 2, "a")
+    both = threading.Barrier(2, timeout=60)
+    monkeypatch.setattr("os.cpu_count", lambda: 2)
+    monkeypatch.setattr(images, "read_image", lambda path: torch.full((3, 1, 1), float(both.wait())))
+    assert sorted(files.read(np.arange(2), (3, 1, 1))[:, 0, 0, 0].tolist()) == [0, 1]
+
+
+def test_every_still_format_is_found_and_read(tmp_path):
+    names = ["a.jp2", "a.pcx", "a.sgi", "a.tga", "no suffix"]
+    for name in names:
+        Image.fromarray(COLOUR).save(tmp_path / name, None if "." in name else "PNG")
+    assert [path.name for path in find_files(tmp_path)] == names
+    assert all(torch.equal(read_image(tmp_path / name), planes(COLOUR)) for name in names)
+
+
+@pytest.mark.skipif(".avif" not in Image.registered_extensions(), reason="this Pillow has no AVIF")
+def test_avif(tmp_path):
+    read = through_file(Image.new("RGB", (8, 8), (200, 100, 50)), tmp_path / "a.avif")
+    assert torch.allclose(read.mean((1, 2)) * 255, torch.tensor([200.0, 100, 50]), atol=3)
+
+
+@pytest.mark.parametrize(
+    ("bits", "photometric", "content", "expected"),
+    [(12, 1, b"\xff\xf0\x00", [1, 0]), (16, 0, b"\xff\xff\0\0", [0, 1])],
+    ids=["12 bits", "zero is white"],
+)
+def test_a_tiff_says_what_white_is(tmp_path, bits, photometric, content, expected):
+    tags = {256: 2, 257: 1, 258: bits, 262: photometric, 273: 8, 279: len(content)}
+    directory = b"".join(struct.pack("<HHII", tag, 4, 1, value) for tag, value in tags.items())
+    header = b"II*\0" + struct.pack("<I4sH", 12, content, len(tags))
+    (tmp_path / "a.tif").write_bytes(header + directory + bytes(4))
+    assert read_image(tmp_path / "a.tif").flatten().tolist() == expected
 
 
 def claim_size(path, side):
@@ -127,7 +164,8 @@ def white_on_nothing(path):
     [
         ("a.png", lambda path: None, "does not exist"),
         ("a.png", lambda path: path.touch(), "is empty"),
-        ("a.png", lambda path: path.write_text("<html>404</html>"), "not a PNG"),
+        ("a.png", lambda path: path.write_text("<html>404</html>"), "Pillow does not read"),
+        ("a.png", lambda path: Image.fromarray(GREY).save(path, "EPS"), "Pillow does not read"),
         ("a.png", cut_off, "truncated"),
         ("a.jpg", cut_off, "truncated"),
         ("a.png", lambda path: claim_size(path, 9_000), "limit of 64,000,000 pixels"),

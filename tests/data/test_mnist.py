@@ -4,7 +4,6 @@ import hashlib
 import http.server
 import shutil
 import threading
-from pathlib import Path
 
 import pytest
 import torch
@@ -12,10 +11,10 @@ import torchvision.transforms.functional as TF
 from hypothesis import given
 from hypothesis import strategies as st
 from support import idx_bytes
+from torchvision import datasets
 
 from crwn_avalanche import AugmentMNIST, CRWNError, RotationMNIST, SplitDigits
 from crwn_avalanche._utils.seeding import generator
-from crwn_avalanche.data import download
 from crwn_avalanche.data.mnist import SAMPLE, read_mnist
 from crwn_avalanche.data.sources.idx import FILES
 from crwn_avalanche.data.splitters import augment
@@ -138,6 +137,10 @@ class Mirror(http.server.BaseHTTPRequestHandler):
         self.end_headers()
         self.wfile.write(content[:sent])
 
+    def do_HEAD(self):
+        self.send_response(200)
+        self.end_headers()
+
     def log_message(self, *args):
         pass
 
@@ -145,7 +148,8 @@ class Mirror(http.server.BaseHTTPRequestHandler):
 def test_download_with_an_interruption_and_a_wrong_file(tiny_root, tmp_path, monkeypatch):
     contents = {name: (tiny_root / "MNIST" / "raw" / name).read_bytes() for name in FILES}
     files = {f"{name}.gz": (gzip.compress(content), None) for name, content in contents.items()}
-    monkeypatch.setattr(download, "MD5", {name: hashlib.md5(c).hexdigest() for name, c in contents.items()})
+    checksums = [(name, hashlib.md5(content).hexdigest()) for name, (content, _) in files.items()]
+    monkeypatch.setattr(datasets.MNIST, "resources", checksums)
     with http.server.HTTPServer(("127.0.0.1", 0), functools.partial(Mirror, files)) as server:
         threading.Thread(target=server.serve_forever, daemon=True).start()
         monkeypatch.setenv("CRWN_MNIST_URL", f"http://127.0.0.1:{server.server_port}")
@@ -154,42 +158,12 @@ def test_download_with_an_interruption_and_a_wrong_file(tiny_root, tmp_path, mon
         key = f"{FILES[2]}.gz"
         good = files[key]
         try:
-            for files[key], cause in (
-                ((good[0], 100), "ended before"),
-                ((gzip.compress(b"x"), None), "checksum"),
-            ):
-                with pytest.raises(CRWNError, match=f"{cause}.*{FILES[0]}.*{tmp_path}"):
+            for files[key] in ((good[0], 100), (gzip.compress(b"x"), None)):
+                with pytest.raises(CRWNError, match=f"download failed.*{key}.*{FILES[0]}.*{tmp_path}"):
                     read_mnist(None)
-                assert not list(tmp_path.iterdir())
+                assert not any(path.is_file() for path in tmp_path.rglob("*"))
             files[key] = good
             assert all(map(torch.equal, read_mnist(None)[0], read_mnist(tiny_root)[0]))
         finally:
             server.shutdown()
     assert len(read_mnist(None)[1].labels) == 129  # now from the cache
-
-
-def test_the_next_mirror_and_a_second_try_make_up_for_a_failure(tiny_root, tmp_path, monkeypatch):
-    contents = {name: (tiny_root / "MNIST" / "raw" / name).read_bytes() for name in FILES}
-    asked = []
-
-    def flaky(url, folder, name):
-        asked.append(url)
-        if url.startswith("down") or asked.count(url) == 1:
-            raise OSError("no answer")
-        Path(folder, name).write_bytes(gzip.compress(contents[name]))
-
-    monkeypatch.setattr(download, "MD5", {name: hashlib.md5(c).hexdigest() for name, c in contents.items()})
-    monkeypatch.setattr("torchvision.datasets.utils.download_url", flaky)
-    monkeypatch.setattr("torchvision.datasets.MNIST.mirrors", ["down/", "flaky/"])
-    monkeypatch.delenv("CRWN_MNIST_URL")
-    assert len(read_mnist(tmp_path, download=True)[1].labels) == 129
-    assert [url.split("/")[0] for url in asked] == ["down", "flaky"] * 8
-    monkeypatch.setenv("CRWN_MNIST_URL", (tmp_path / "MNIST" / "raw").as_uri())
-    assert len(read_mnist(tmp_path / "copy", download=True)[1].labels) == 129
-
-
-def test_the_checksums_are_real_mnists(mnist_root):
-    for name in FILES:
-        content = next((mnist_root / "MNIST" / "raw").glob(f"{name}*")).read_bytes()
-        content = gzip.decompress(content) if content[0] else content
-        assert hashlib.md5(content).hexdigest() == download.MD5[name]

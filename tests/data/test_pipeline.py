@@ -1,8 +1,7 @@
-"""Any source goes with any scenario, and is known by its content."""
+"""Any source goes with any splitter, and is known by its content."""
 
 import inspect
 import os
-import pickle
 import sys
 
 import numpy as np
@@ -22,13 +21,13 @@ Y = np.arange(10) % 2
 
 NEW_SOURCE = """
 import numpy as np
-from crwn_avalanche.data.sources import Part, reads
+from crwn_avalanche.data.sources import Subset, reads
 from crwn_avalanche.data.sources.arrays import ArraySource
 
 @reads("table", lambda given: str(given).endswith(".table"))
 def read_table(path, options):
     rows = np.loadtxt(path)
-    return {"all": {"train": Part.whole(ArraySource(rows[:, 1:], rows[:, 0], options, str(path)))}}
+    return {"all": {"train": Subset.whole(ArraySource(rows[:, 1:], rows[:, 0], options, str(path)))}}
 """
 
 
@@ -54,10 +53,10 @@ def test_a_new_source_is_one_file(tmp_path, monkeypatch):
     assert sorted(torch.cat([everything(data.train[0]), everything(data.test[0])])[:, 0]) == list(range(10))
 
 
-def test_a_new_scenario_works_on_any_source_and_shares_its_copy(tmp_path):
+def test_a_new_splitter_works_on_any_source_and_shares_its_copy(tmp_path):
     def fading(base, dark=0.5):
-        yield "day", base.parts
-        yield "dusk", base.viewed(lambda images, positions: images * dark)
+        yield "day", base.splits
+        yield "dusk", base.with_transform(lambda images, positions: images * dark)
 
     options = Options(mean=0, std=1)
     for given in ((X, Y), write(tmp_path)):
@@ -67,17 +66,6 @@ def test_a_new_scenario_works_on_any_source_and_shares_its_copy(tmp_path):
         assert data.train[0].kept is data.train[1].kept and data.train[0].kept.tensor.dtype == torch.uint8
         darker = build_stream("Fading", tasks, options, lambda base: fading(base, 0.1))
         assert darker.fingerprints[0] == data.fingerprints[0] and darker.fingerprint != data.fingerprint
-
-
-def test_a_renamed_folder_or_file_is_the_same_data(tmp_path):
-    np.savez(tmp_path / "old.npz", x=X, y=Y)
-    for build, old in ((crwn.NpzTasks, tmp_path / "old.npz"), (crwn.FolderTasks, write(tmp_path / "old"))):
-        before = build(old).data
-        after = pickle.loads(pickle.dumps(build(old.rename(old.with_stem("new"))).data))
-        assert after.task_names == ["new"] and after.begins_with(["old"], before.fingerprint)
-        assert not after.begins_with(["old", "more"], before.fingerprint)
-    Image.new("L", (6, 6)).save(tmp_path / "new/cat/0.png")
-    assert not crwn.FolderTasks(tmp_path / "new").data.begins_with(["old"], before.fingerprint)
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="other systems refuse such names")

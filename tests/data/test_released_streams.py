@@ -1,6 +1,8 @@
 """Stored runs hold fingerprints of their data, so every later release must make the same streams."""
 
+import contextlib
 import hashlib
+import json
 
 import numpy as np
 import pytest
@@ -8,6 +10,9 @@ import torch
 from PIL import Image
 
 import crwn_avalanche as crwn
+from crwn_avalanche.experiments.config.config import read_config
+from crwn_avalanche.experiments.config.sections import complete
+from crwn_avalanche.experiments.run.build import build_benchmark
 
 X = (np.arange(24 * 6 * 7 * 3) ** 2 % 251).astype(np.uint8).reshape(24, 6, 7, 3)
 Y = np.arange(24) % 3
@@ -43,7 +48,9 @@ STREAMS = {
     "npz": lambda root, mnist: crwn.NpzTasks(npz(root), memory_mb=0, mean=[0.1, 0.2, 0.3]),
     "npz with tasks": lambda root, mnist: crwn.NpzTasks(npz(root, task=np.arange(24) // 12)),
     "datasets": lambda root, mnist: crwn.DatasetTasks({"a": (X / 255, Y), "b": (list(X), Y + 2)}),
-    "transforms": lambda root, mnist: crwn.TransformTasks((X, Y), [None, mirror], test=(X[:6], Y[:6])),
+    "transforms": lambda root, mnist: crwn.TransformTasks(
+        (X, Y), [None, mirror], test=(X[:6], Y[:6]), duplicates="keep"
+    ),
     "transformed folder": lambda root, mnist: crwn.TransformTasks(folder(root) / "b", [mirror]),
     "transformed MNIST": lambda root, mnist: crwn.TransformTasks(mnist, [mirror], validation_size=0.1),
 }
@@ -79,3 +86,58 @@ def summary(data):
 @pytest.mark.parametrize("name", STREAMS)
 def test_a_stream_is_what_the_first_release_made(name, tmp_path, tiny_root):
     assert summary(STREAMS[name](tmp_path, tiny_root).data) == RECORDED[name]
+
+
+def write(root, names, **tables):
+    """``names(number, label)`` is the path of an image under ``root/d``, and ``tables`` give its line in a file."""
+    lines = {table: [] for table in tables}
+    for number, label in enumerate(Y):
+        path = root / "d" / names(number, label)
+        path.parent.mkdir(parents=True, exist_ok=True)
+        Image.fromarray(X[number % 18]).save(path)  # the last six are copies
+        for table, line in tables.items():
+            lines[table].append(line(number, label))
+    for table, own in lines.items():
+        (root / "d" / table).write_text("\n".join(own))
+    return root / "d"
+
+
+def row(number, label):
+    return (
+        "path,label,dataset\n" * (number == 0) + f"{number}.ppm,{label},{'train' if number < 12 else 'test'}"
+    )
+
+
+# Data that is now split otherwise, or refused.
+REREAD = {
+    "copies": lambda root: write(root, "{1}/{0}.ppm".format),
+    "copies in test": lambda root: write(root, lambda n, c: f"{'train' if n < 12 else 'test'}/{c}/{n}.ppm"),
+    "train and val": lambda root: write(
+        root, lambda n, c: f"{'val' if 6 <= n < 12 else 'train'}/{c}/{n}.ppm"
+    ),
+    "a column of splits": lambda root: write(root, "{0}.ppm".format, **{"labels.csv": row}),
+    "a list": lambda root: write(
+        root, "{1}/{0}.ppm".format, **{"test.txt": lambda n, c: f"{c}/{n}.ppm" * (n < 3)}
+    ),
+    "doubtful names": lambda root: write(root, lambda n, c: f"{['cat', 'cat ', 'test'][c]}/{n}.ppm"),
+}
+# From commit 9f6fad4, with validation_size=0.2.
+RECORDED_REREAD = {
+    "copies": ("c73645f10c2328f7", "e5cc7c0aef710e00"),
+    "copies in test": ("a8d51fb0f7ea8f44", "96cbfd7639eb87b2"),
+    "train and val": ("88eff04c7e5bc9bb", "06a66a87ffd95540"),
+    "a column of splits": ("b4c5b182cd70cc46", "2948de3c07d3eea9"),
+    "a list": ("c73645f10c2328f7", "e5cc7c0aef710e00"),
+    "doubtful names": ("f0b525e5ce7adad4", "25eac6a96bb3bff5"),
+}
+
+
+@pytest.mark.filterwarnings("ignore:in .* left out")
+@pytest.mark.parametrize("name", REREAD)
+def test_a_stored_config_without_the_newer_options_gives_the_stream_that_it_began_with(name, tmp_path):
+    data = {"name": "FolderTasks", "path": str(REREAD[name](tmp_path)), "validation_size": 0.2}
+    (tmp_path / "config.yaml").write_text(json.dumps({"data": data}))
+    config = read_config(tmp_path / "config.yaml")
+    assert summary(build_benchmark(complete(config, stored=config)).data) == RECORDED_REREAD[name]
+    with contextlib.suppress(crwn.CRWNError):
+        assert summary(build_benchmark(complete(config)).data) != RECORDED_REREAD[name]

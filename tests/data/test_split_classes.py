@@ -125,7 +125,7 @@ def test_a_download_is_checked_and_then_kept(cifar, tmp_path):
 def test_named_classes_keep_their_numbers_though_their_names_are_not_sorted(tmp_path, tiny_root):
     images, labels = torch.from_numpy(X[:20, ..., 0]), torch.arange(20) % 10
     write_mnist(tmp_path, images, labels, images, labels).parent.rename(tmp_path / "FashionMNIST")
-    data = SplitClasses("Fashion-MNIST", 5, dataset_root=tmp_path, download=False).data
+    data = SplitClasses("Fashion-MNIST", 5, dataset_root=tmp_path, download=False, duplicates="keep").data
     assert data.class_names == datasets.FashionMNIST.classes and data.task_names[0] == "T-shirt/top, Trouser"
     ours = SplitClasses("MNIST", 5, dataset_root=tiny_root, download=False).data
     assert torch.equal(
@@ -240,7 +240,7 @@ def test_a_permutation_moves_whole_pixels_alike_in_every_image_and_split(tiny_ro
     places = torch.arange(20.0).view(1, 1, 4, 5)
     images = (places + torch.tensor([0, 20, 40]).view(1, 3, 1, 1) + torch.arange(4).view(4, 1, 1, 1)) / 64
     pair = (images, [0, 1, 0, 1])
-    data = crwn.PermutedTasks(pair, 3, test=pair, mean=0, std=1, channels_last=False).data
+    data = crwn.PermutedTasks(pair, 3, test=pair, mean=0, std=1, channels_last=False, duplicates="keep").data
     orders = [(everything(task)[0, 0] * 64).flatten().long() for task in data.train]
     assert len({tuple(order.tolist()) for order in orders}) == 3
     for order, task in zip(orders, data.test, strict=True):

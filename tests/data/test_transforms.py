@@ -46,7 +46,11 @@ def test_each_example_keeps_a_draw_of_its_own():
 
 
 def test_results_of_another_size_or_type_are_brought_back():
-    data = tasks([None, v2.Resize(12), v2.ToPILImage(), v2.ToDtype(torch.uint8, scale=True)], test=BASE)
+    data = tasks(
+        [None, v2.Resize(12), v2.ToPILImage(), v2.ToDtype(torch.uint8, scale=True)],
+        test=BASE,
+        duplicates="keep",
+    )
     assert everything(data.train[1]).shape == X.shape
     for task in data.train[2:]:
         assert torch.allclose(everything(task), X, atol=1 / 255)

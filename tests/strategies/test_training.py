@@ -34,7 +34,7 @@ from crwn_avalanche import (
 from crwn_avalanche.avalanche.datasets import batches_of
 from crwn_avalanche.avalanche.strategies.adopted import adopt
 from crwn_avalanche.data.batches import Batches
-from crwn_avalanche.data.serving import KeptTask
+from crwn_avalanche.data.loading import KeptTask
 from crwn_avalanche.models import guard
 from crwn_avalanche.training import features
 

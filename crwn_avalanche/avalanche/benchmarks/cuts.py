@@ -10,16 +10,16 @@ from crwn_avalanche._utils.errors import CRWNError
 from crwn_avalanche._utils.registry import register
 from crwn_avalanche.avalanche.benchmarks.stream import Benchmark
 from crwn_avalanche.data.assembly import build_stream
-from crwn_avalanche.data.options import Options, takes_options
-from crwn_avalanche.data.sources import Tasks, read_source
+from crwn_avalanche.data.options import FORMER_OPTIONS, Options, takes_options
+from crwn_avalanche.data.sources import SplitsByTask, read_source
 from crwn_avalanche.data.sources.named import name_of
-from crwn_avalanche.data.splitters import Scenario
+from crwn_avalanche.data.splitters import Splitter
 from crwn_avalanche.data.splitters.classes import by_class
 from crwn_avalanche.data.splitters.permutation import permuted
 from crwn_avalanche.data.splitters.rotation import angles_of, rotated
 
 
-@register("benchmark")
+@register("benchmark", formerly=FORMER_OPTIONS)
 @takes_options()
 def SplitClasses(
     source: Path | str | Any,
@@ -54,7 +54,7 @@ def SplitClasses(
             f"the scenario {options.scenario} has no task labels, but return_task_id asks for them"
         )
     options = dataclasses.replace(options, return_task_id=return_task_id in (None, True))
-    tasks, cut = read_source(source, options), None
+    tasks, splitter = read_source(source, options), None
     ordering: dict[str, Any] = {
         "class_order": class_order,
         "order_seed": order_seed,
@@ -63,7 +63,7 @@ def SplitClasses(
     if len(tasks) == 1:
         if n_experiences is None:
             raise CRWNError("n_experiences is missing: say into how many tasks the classes are split")
-        cut = partial(by_class, n_experiences=n_experiences, named=3, **ordering)
+        splitter = partial(by_class, n_experiences=n_experiences, named=3, **ordering)
     elif not _is_split_into(n_experiences, tasks) or any(value is not None for value in ordering.values()):
         raise CRWNError(
             f"{source} already has the tasks {list(tasks)}. To use them, leave out n_experiences, "
@@ -71,10 +71,10 @@ def SplitClasses(
         )
     # Files are decoded when their task is first used, so that training starts at once.
     lazy = isinstance(source, Path | str)
-    return Benchmark(build_stream(f"Split {name_of(source)}", tasks, options, cut, lazy=lazy))
+    return Benchmark(build_stream(f"Split {name_of(source)}", tasks, options, splitter, lazy=lazy))
 
 
-@register("benchmark")
+@register("benchmark", formerly=FORMER_OPTIONS)
 @takes_options()
 def RotatedTasks(
     source: Path | str | Any,
@@ -95,7 +95,7 @@ def RotatedTasks(
     return _cut("Rotated", source, options, partial(rotated, angles=angles_of(n_experiences, step, angles)))
 
 
-@register("benchmark")
+@register("benchmark", formerly=FORMER_OPTIONS)
 @takes_options()
 def PermutedTasks(source: Path | str | Any, n_experiences: int = 10, *, options: Options) -> Benchmark:
     """``PermutedMNIST`` for any images or vectors.
@@ -107,11 +107,13 @@ def PermutedTasks(source: Path | str | Any, n_experiences: int = 10, *, options:
     return _cut("Permuted", source, options, partial(permuted, n_experiences=n_experiences))
 
 
-def _is_split_into(count: int | None, tasks: Tasks) -> bool:
+def _is_split_into(count: int | None, tasks: SplitsByTask) -> bool:
     """Whether the source's own tasks are what was asked for. Four domains are no split into four."""
-    classes = [set(part.labels.tolist()) for parts in tasks.values() if (part := parts.get("train"))]
+    classes = [set(subset.labels.tolist()) for splits in tasks.values() if (subset := splits.get("train"))]
     return count is None or (count == len(tasks) and sum(map(len, classes)) == len(set().union(*classes)))
 
 
-def _cut(how: str, source: Any, options: Options, cut: Scenario) -> Benchmark:
-    return Benchmark(build_stream(f"{how} {name_of(source)}", read_source(source, options), options, cut))
+def _cut(how: str, source: Any, options: Options, splitter: Splitter) -> Benchmark:
+    return Benchmark(
+        build_stream(f"{how} {name_of(source)}", read_source(source, options), options, splitter)
+    )

@@ -14,6 +14,9 @@ from crwn_avalanche._utils.errors import CRWNError
 from crwn_avalanche._utils.seeding import seeded
 from crwn_avalanche.avalanche.benchmarks.loading import task_labels_in
 from crwn_avalanche.avalanche.datasets import batches_of
+from crwn_avalanche.data.duplicates import SEEN_BEFORE
+from crwn_avalanche.data.sources import keys_of
+from crwn_avalanche.data.sources.arrays import as_array
 from crwn_avalanche.data.tasks import TaskData, TaskStream
 
 
@@ -62,6 +65,7 @@ class ForeignBenchmark:
                 fingerprints=list(fingerprints)[1:],
                 preprocessing={},
                 task_labels=[task_labels_in(experience)[0] for experience in self.train_stream],
+                duplicates=_duplicates(examples),
                 class_order=order and [int(number) for number in order],
             )
 
@@ -70,6 +74,7 @@ class _Examples(TaskData):
     def __init__(self, dataset: Any) -> None:
         super().__init__(_targets(dataset))
         self.dataset = dataset.eval()
+        self.keys: list[int] = []  # filled when the fingerprint reads the examples
 
     def inputs(self, indices: Tensor) -> Tensor:
         inputs = [self.dataset[row][0] for row in indices.tolist()]
@@ -105,9 +110,20 @@ def _for_each_task(stream: Any, classes: Sequence[Tensor], what: str) -> list[An
     return list(EagerCLStream(stream.name, parts, stream.benchmark))
 
 
+def _duplicates(examples: dict[str, list[_Examples]]) -> dict[str, int]:
+    """Count the held-out examples that are also seen before. The splits are the benchmark's, so none is dropped."""
+    keys = {split: [key for task in tasks for key in task.keys] for split, tasks in examples.items()}
+    counts = {}
+    for split, earlier in SEEN_BEFORE.items():
+        seen = {key for name in earlier for key in keys.get(name, ())}
+        counts[split] = sum(key in seen for key in keys.get(split, ()))
+    return {**counts, "dropped": 0}
+
+
 def _extended(fingerprint: str, splits: Sequence[_Examples]) -> str:
     """The fingerprint of the tasks so far and one more, from every example of it."""
     for number, examples in enumerate(splits):
         for x, y, *_, task_labels in batches_of(examples.dataset, 256):
             fingerprint = tensors_digest({"x": x, "y": y, "task": task_labels}, [fingerprint, number])
+            examples.keys += keys_of(as_array(x))
     return fingerprint[:16]

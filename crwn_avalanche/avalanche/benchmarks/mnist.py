@@ -7,14 +7,14 @@ from crwn_avalanche._utils.errors import CRWNError, check_int
 from crwn_avalanche._utils.registry import register
 from crwn_avalanche.avalanche.benchmarks.stream import Benchmark
 from crwn_avalanche.data.mnist import MNIST
-from crwn_avalanche.data.options import takes_options
+from crwn_avalanche.data.options import FORMER_OPTIONS, takes_options
 from crwn_avalanche.data.splitters.augment import AUGMENTATIONS, augmented
 from crwn_avalanche.data.splitters.classes import by_class
 from crwn_avalanche.data.splitters.permutation import permuted
 from crwn_avalanche.data.splitters.rotation import angles_of, rotated
 
 
-@register("benchmark")
+@register("benchmark", formerly=FORMER_OPTIONS)
 @takes_options()
 def RotationMNIST(
     n_experiences: int | None = None,
@@ -34,11 +34,11 @@ def RotationMNIST(
         >>> crwn.RotationMNIST(3, sample=True).n_experiences
         3
     """
-    cut = partial(rotated, angles=angles_of(n_experiences, step, angles))
-    return Benchmark(mnist.stream("RotationMNIST", cut))
+    splitter = partial(rotated, angles=angles_of(n_experiences, step, angles))
+    return Benchmark(mnist.stream("RotationMNIST", splitter))
 
 
-@register("benchmark")
+@register("benchmark", formerly=FORMER_OPTIONS)
 @takes_options()
 def AugmentMNIST(n_experiences: int = 8, *, mnist: MNIST) -> Benchmark:
     """Eight tasks: original, horizontal flip, vertical flip, blur, perspective, erasing, invert, crop.
@@ -53,7 +53,7 @@ def AugmentMNIST(n_experiences: int = 8, *, mnist: MNIST) -> Benchmark:
     return Benchmark(mnist.stream("AugmentMNIST", augmented, settings=mnist.seed).first(n_experiences))
 
 
-@register("benchmark")
+@register("benchmark", formerly=FORMER_OPTIONS)
 @takes_options()
 def SplitDigits(
     n_experiences: int = 5, *, class_order: Sequence[int] | None = None, mnist: MNIST
@@ -65,12 +65,12 @@ def SplitDigits(
         class_order: The digits in the order in which they arrive: by default 0 to 9.
         scenario: As for ``SplitClasses``.
     """
-    cut = partial(by_class, n_experiences=n_experiences, class_order=class_order)
+    splitter = partial(by_class, n_experiences=n_experiences, class_order=class_order)
     settings = None if mnist.scenario == "class" else mnist.scenario  # `class` gives the default stream
-    return Benchmark(mnist.stream("SplitDigits", cut, settings, return_task_id=mnist.scenario == "task"))
+    return Benchmark(mnist.stream("SplitDigits", splitter, settings, return_task_id=mnist.scenario == "task"))
 
 
-@register("benchmark")
+@register("benchmark", formerly=FORMER_OPTIONS)
 @takes_options()
 def PermutedMNIST(n_experiences: int = 10, *, mnist: MNIST) -> Benchmark:
     """Every task, the first too, shuffles the pixels in a way of its own.
@@ -79,5 +79,5 @@ def PermutedMNIST(n_experiences: int = 10, *, mnist: MNIST) -> Benchmark:
         n_experiences: How many tasks.
         seed: Decides the shuffles, and which images are held out.
     """
-    cut = partial(permuted, n_experiences=n_experiences)
-    return Benchmark(mnist.stream("PermutedMNIST", cut, settings=mnist.seed))
+    splitter = partial(permuted, n_experiences=n_experiences)
+    return Benchmark(mnist.stream("PermutedMNIST", splitter, settings=mnist.seed))

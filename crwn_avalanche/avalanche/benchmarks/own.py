@@ -8,7 +8,7 @@ from crwn_avalanche._utils.registry import register
 from crwn_avalanche.avalanche.benchmarks.stream import Benchmark
 from crwn_avalanche.data.assembly import build_stream
 from crwn_avalanche.data.images import existing
-from crwn_avalanche.data.options import Options, takes_options
+from crwn_avalanche.data.options import FORMER_OPTIONS, TABLE_OPTIONS, Options, takes_options
 from crwn_avalanche.data.sources import read_source
 from crwn_avalanche.data.sources.arrays import read_datasets
 from crwn_avalanche.data.sources.folders import read_folder
@@ -20,21 +20,21 @@ from crwn_avalanche.data.splitters.transformed import named_transforms, transfor
 _OF_NAMED_DATA = ("dataset_root", "download")
 
 
-@register("benchmark")
+@register("benchmark", formerly=FORMER_OPTIONS)
 @takes_options("test", "channels_last", "max_value", *_OF_NAMED_DATA)
 def FolderTasks(path: Path | str, *, options: Options) -> Benchmark:
     """Tasks from ``path/task/class/image``, with or without ``train`` and ``test`` folders.
 
     Args:
-        path: That folder, or a manifest: a CSV file with the columns path, label, and perhaps task and split.
+        path: That folder, or a manifest: a table with the columns path, label, and perhaps task and split.
     """
     path = existing(path)
     read = read_folder if path.is_dir() else read_manifest
     return Benchmark(build_stream(name_of(path), read(path, options), options))
 
 
-@register("benchmark")
-@takes_options("test", *_OF_NAMED_DATA)
+@register("benchmark", formerly=FORMER_OPTIONS)
+@takes_options("test", *_OF_NAMED_DATA, *TABLE_OPTIONS)
 def NpzTasks(path: Path | str, *, options: Options) -> Benchmark:
     """Tasks from a folder with an ``.npz`` file for each, or from one file with an array of tasks.
 
@@ -47,7 +47,7 @@ def NpzTasks(path: Path | str, *, options: Options) -> Benchmark:
     return Benchmark(build_stream(name_of(path), read_npz(path, options), options))
 
 
-@takes_options(*_OF_NAMED_DATA)
+@takes_options(*_OF_NAMED_DATA, *TABLE_OPTIONS)
 def DatasetTasks(train: Any, test: Any = None, *, options: Options) -> Benchmark:
     """Tasks from torch datasets or ``(inputs, labels)`` tuples: a list of them, or a dict by task name.
 
@@ -64,7 +64,7 @@ def DatasetTasks(train: Any, test: Any = None, *, options: Options) -> Benchmark
     return Benchmark(build_stream("DatasetTasks", read_datasets(train, test, options), options))
 
 
-@register("benchmark")
+@register("benchmark", formerly=FORMER_OPTIONS)
 @takes_options("task_order", *_OF_NAMED_DATA)
 def TransformTasks(
     base: Path | Any, transforms: dict[str | int, Any] | list[Any], *, options: Options
@@ -78,7 +78,7 @@ def TransformTasks(
             ``torchvision.transforms.v2`` as ``{"name": ..., **arguments}``, or a list of these. It gets one
             image as ``(channels, height, width)`` in [0, 1].
     """
-    cut = partial(transformed, transforms=named_transforms(transforms))
+    splitter = partial(transformed, transforms=named_transforms(transforms))
     tasks = read_source(base, options)
     name = f"{name_of(base)} (transformed)" if isinstance(base, Path | str) else "TransformTasks"
-    return Benchmark(build_stream(name, tasks, options, cut))
+    return Benchmark(build_stream(name, tasks, options, splitter))

@@ -1,5 +1,6 @@
 """Where examples come from. Each kind of source is a file here, whose reader is marked with ``reads``."""
 
+import functools
 import hashlib
 import os
 from collections.abc import Callable, Iterator, Sequence
@@ -42,6 +43,17 @@ class Source:
     byte_shape: tuple[int, ...] | None = None
     paths: Sequence[str] | None = None
 
+    @functools.cached_property
+    def keys(self) -> np.ndarray:
+        """A number for each example, which its copies share. It differs from one process to the next."""
+        rows = np.arange(len(self.labels))
+        batches = (self.read(rows[run], self.shape).numpy() for run in chunks(len(rows), self.shape))
+        return np.array([key for batch in batches for key in keys_of(batch)])
+
+    def name_of(self, row: int) -> str:
+        """Return what to call an example in a message."""
+        return self.paths[row] if self.paths else f"example {row} of {self.where}"
+
     def example(self, row: int) -> Tensor:
         """One example as float32, not yet normalised. Examples may differ in size."""
         raise NotImplementedError
@@ -50,40 +62,44 @@ class Source:
         """These examples as ``(len(rows), *shape)``: float32, or bytes that stand for 0 to 1."""
         batch = torch.empty(len(rows), *shape)
         for position, row in enumerate(rows.tolist()):
-            batch[position] = conform(self.example(row)[None], shape, f"example {row} of {self.where}")[0]
+            batch[position] = conform(self.example(row)[None], shape, self.name_of(row))[0]
         return batch
 
 
 # Changes a batch of values from 0 to 1, given also their positions in the task.
-View = Callable[[Tensor, Tensor], Tensor]
+BatchTransform = Callable[[Tensor, Tensor], Tensor]
 
 
-class Part(NamedTuple):
+class Subset(NamedTuple):
     """The rows of a source that are one task's training, test or validation examples, with their labels."""
 
     source: Source
     rows: np.ndarray
     labels: np.ndarray
-    view: View | None = None
+    transform: BatchTransform | None = None
 
     @classmethod
-    def whole(cls, source: Source) -> "Part":
+    def whole(cls, source: Source) -> "Subset":
         return cls(source, np.arange(len(source.labels)), source.labels)
 
-    def only(self, chosen: np.ndarray) -> "Part":
+    @property
+    def keys(self) -> np.ndarray:
+        return self.source.keys[self.rows]
+
+    def only(self, chosen: np.ndarray) -> "Subset":
         return self._replace(rows=self.rows[chosen], labels=self.labels[chosen])
 
     def probe(self, shape: tuple[int, ...]) -> str:
         """A function has no text that is the same in every process, so it is known by what it does."""
         chosen = spread(len(self.rows), 32)
         values = as_floats(self.source.read(self.rows[chosen], shape))
-        values = self.view(values, torch.from_numpy(chosen)) if self.view else values
+        values = self.transform(values, torch.from_numpy(chosen)) if self.transform else values
         return hashlib.sha256((values * 255).round().long().numpy().tobytes()).hexdigest()
 
 
-Parts = dict[str, Part]  # by split: "train", "test" or "valid"
-Tasks = dict[str, Parts]  # by task name
-Reader = TypeVar("Reader", bound=Callable[[Any, Options], Tasks])
+Splits = dict[str, Subset]  # by split: "train", "test" or "valid"
+SplitsByTask = dict[str, Splits]  # by task name
+Reader = TypeVar("Reader", bound=Callable[[Any, Options], SplitsByTask])
 
 _RECOGNISERS: dict[str, tuple[bool, Callable[[Any], Any]]] = {}
 
@@ -94,7 +110,7 @@ def reads(name: str, recognises: Callable[[Any], Any], *, last: bool = False) ->
     return register("source", name)
 
 
-def read_source(given: Any, options: Options) -> Tasks:
+def read_source(given: Any, options: Options) -> SplitsByTask:
     """The tasks of a path, a name or an object, from the first reader that recognises it."""
     if isinstance(given, str | os.PathLike):
         if options.test is not None:
@@ -108,6 +124,34 @@ def read_source(given: Any, options: Options) -> Tasks:
         if _RECOGNISERS[name][1](given):
             return readers[name](given, options)
     raise CRWNError(f"{given} is neither a folder nor a file")
+
+
+def with_test_split(tasks: SplitsByTask, options: Options) -> SplitsByTask:
+    """Make the validation data the test data if there is no other, as ImageNet and its relatives are published."""
+    if not options.infer_splits or any("test" in splits for splits in tasks.values()):
+        return tasks
+    return {
+        task: {"test" if split == "valid" else split: subset for split, subset in splits.items()}
+        for task, splits in tasks.items()
+    }
+
+
+def keys_of(batch: np.ndarray) -> list[int]:
+    """Hash the values of each example. An image has one key as bytes or as floats, and as grey or as RGB."""
+    exact = np.zeros(len(batch), bool)
+    if batch.dtype != np.uint8:
+        batch = batch.astype(np.float32) + 0.0  # which turns -0.0 into 0.0
+        if batch.ndim == 4:
+            packed = (batch.clip(0, 1) * 255).round().astype(np.uint8)
+            exact = (packed / np.float32(255) == batch).all((1, 2, 3))
+    keys = []
+    for row, example in enumerate(batch):
+        values = packed[row] if exact[row] else example
+        content = values.tobytes()
+        if values.ndim == 3 and content == (plane := content[: len(content) // len(values)]) * len(values):
+            content = plane
+        keys.append(hash((values.shape[1:], content)))
+    return keys
 
 
 def select_tasks(found: Sequence[str], names: Sequence[str | int] | None) -> list[str]:

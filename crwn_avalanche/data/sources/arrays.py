@@ -11,14 +11,23 @@ import numpy as np
 import torch
 from PIL import Image
 from torch import Tensor
-from torch.utils.data import ConcatDataset, IterableDataset, Subset, TensorDataset
+from torch.utils.data import ConcatDataset, IterableDataset, TensorDataset
 
 from crwn_avalanche._utils.errors import CRWNError
 from crwn_avalanche._utils.seeding import derive_seed, seeded
 from crwn_avalanche.data.images import pixels_of, plain_name
 from crwn_avalanche.data.options import Options
 from crwn_avalanche.data.preprocessing import conform
-from crwn_avalanche.data.sources import Part, Source, Tasks, chunks, reads, select_tasks, typical_shape
+from crwn_avalanche.data.sources import (
+    Source,
+    SplitsByTask,
+    Subset,
+    chunks,
+    keys_of,
+    reads,
+    select_tasks,
+    typical_shape,
+)
 
 _SLACK = 1e-3  # rounding in a blur or a resize takes pixels slightly out of [0, 1]
 
@@ -46,8 +55,8 @@ class _Numbers(Source):
     options: Options
 
     def _survey(self, batches: Iterable[np.ndarray]) -> None:
-        """Go over all values once, for ``shape``, ``white``, ``pixels`` and ``digest``."""
-        digest, types, shapes = hashlib.sha256(), set(), []
+        """Go over all values once, for ``shape``, ``white``, ``pixels``, ``keys`` and ``digest``."""
+        digest, types, shapes, keys = hashlib.sha256(), set(), [], []
         low, high, whole, seen = math.inf, -math.inf, True, 0
         for batch in batches:
             shapes.append(batch.shape[1:])
@@ -64,7 +73,9 @@ class _Numbers(Source):
                     raise CRWNError(f"example {seen + finite.argmin()} of {self.where} holds NaN or infinity")
                 low, high = min(low, values.min()), max(high, values.max())
                 whole = whole and bool((values == values.round()).all())
+            keys += keys_of(batch)
             seen += len(batch)
+        self.keys = np.array(keys, np.int64)
         self.shape = typical_shape(shapes)
         self.white = self._white(types, low, high, whole)
         self.pixels = self.white is not None and len(self.shape) == 3
@@ -128,7 +139,7 @@ class DatasetSource(_Numbers):
         self._find_names()
 
     def _find_names(self) -> None:
-        """The parts of a concatenation may each number their classes in their own way."""
+        """Find the names of the classes, which each dataset of a concatenation may number in its own way."""
         owners = [_owner(self.dataset, row) for row in range(len(self.labels))]
         known = {key: vocabulary_of(owner) for key, owner in {id(each): each for each in owners}.items()}
         spelled = [known[id(owner)].get(n) for owner, n in zip(owners, self.labels.tolist(), strict=True)]
@@ -163,11 +174,11 @@ class DatasetSource(_Numbers):
 
 def _owner(dataset: Any, row: int) -> Any:
     """The dataset that an example comes from, through subsets and concatenations."""
-    if type(dataset) is Subset:
+    if type(dataset) is torch.utils.data.Subset:
         return _owner(dataset.dataset, int(dataset.indices[row]) % len(dataset.dataset))  # type: ignore[arg-type]
     if type(dataset) is ConcatDataset:
-        part = bisect.bisect_right(dataset.cumulative_sizes, row)
-        return _owner(dataset.datasets[part], row - [0, *dataset.cumulative_sizes][part])
+        position = bisect.bisect_right(dataset.cumulative_sizes, row)
+        return _owner(dataset.datasets[position], row - [0, *dataset.cumulative_sizes][position])
     return dataset
 
 
@@ -185,21 +196,21 @@ def vocabulary_of(dataset: Any) -> dict[int, str]:
 
 
 @reads("dataset", lambda given: not isinstance(given, Path | str), last=True)
-def read_dataset(data: Any, options: Options) -> Tasks:
+def read_dataset(data: Any, options: Options) -> SplitsByTask:
     return read_datasets({"base": data}, None if options.test is None else {"base": options.test}, options)
 
 
-def read_datasets(train: Any, test: Any, options: Options) -> Tasks:
+def read_datasets(train: Any, test: Any, options: Options) -> SplitsByTask:
     """From one task, a list of them or a dict by name. ``test`` is None, or has the same tasks."""
-    splits = {split: _by_name(data) for split, data in (("train", train), ("test", test)) if data is not None}
-    names = list(splits.get("train", ()))
-    if set(splits.get("test", names)) != set(names):
-        raise CRWNError(f"train has the tasks {names}, but test has {list(splits['test'])}")
-    tasks: Tasks = {name: {} for name in select_tasks(names, options.task_order)}
-    for name, parts in tasks.items():
-        for split, named in splits.items():
+    given = {split: _by_name(data) for split, data in (("train", train), ("test", test)) if data is not None}
+    names = list(given.get("train", ()))
+    if set(given.get("test", names)) != set(names):
+        raise CRWNError(f"train has the tasks {names}, but test has {list(given['test'])}")
+    tasks: SplitsByTask = {name: {} for name in select_tasks(names, options.task_order)}
+    for name, splits in tasks.items():
+        for split, named in given.items():
             seed, where = derive_seed(options.seed, name, split), f"the {split} data of task {name!r}"
-            parts[split] = Part.whole(_source_of(named[name], options, seed, where))
+            splits[split] = Subset.whole(_source_of(named[name], options, seed, where))
     return tasks
 
 

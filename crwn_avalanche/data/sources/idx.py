@@ -4,6 +4,7 @@ import gzip
 import math
 import os
 import struct
+import tempfile
 import zlib
 from pathlib import Path
 from typing import NamedTuple
@@ -12,13 +13,18 @@ import torch
 from torch import Tensor
 
 from crwn_avalanche._utils.errors import CRWNError
-from crwn_avalanche._utils.paths import user_path
-from crwn_avalanche.data.download import MD5, cache_folder, download_mnist
+from crwn_avalanche._utils.paths import cache_folder, user_path
 from crwn_avalanche.data.options import Options
-from crwn_avalanche.data.sources import Part, Parts, Tasks, reads
+from crwn_avalanche.data.sources import Splits, SplitsByTask, Subset, reads
 from crwn_avalanche.data.sources.arrays import ArraySource
+from crwn_avalanche.data.sources.downloads import open_dataset
 
-FILES = tuple(MD5)
+FILES = (
+    "train-images-idx3-ubyte",
+    "train-labels-idx1-ubyte",
+    "t10k-images-idx3-ubyte",
+    "t10k-labels-idx1-ubyte",
+)
 
 
 class Digits(NamedTuple):
@@ -66,13 +72,15 @@ def read_idx(path: Path, dimensions: int) -> Tensor:
 
 
 @reads("idx", lambda given: isinstance(given, Path) and find_files(given))
-def read_idx_folder(root: Path, options: Options) -> Tasks:
-    return {"base": as_parts(*read_mnist(root, num_classes=256), options, str(root))}
+def read_idx_folder(root: Path, options: Options) -> SplitsByTask:
+    return {"base": as_splits(*read_mnist(root, num_classes=256), options, str(root))}
 
 
-def as_parts(train: Digits, test: Digits, options: Options, where: str) -> Parts:
+def as_splits(train: Digits, test: Digits, options: Options, where: str) -> Splits:
     named = (("train", train), ("test", test))
-    return {split: Part.whole(ArraySource(*digits, options, f"{where} ({split})")) for split, digits in named}
+    return {
+        split: Subset.whole(ArraySource(*digits, options, f"{where} ({split})")) for split, digits in named
+    }
 
 
 def read_mnist(
@@ -84,7 +92,7 @@ def read_mnist(
     # A user's folder that has some of the files may hold other data, which MNIST's must not be mixed into.
     if (root is None and len(files) < len(FILES)) or (download and not files):
         try:
-            download_mnist(folder / "MNIST" / "raw")
+            _download(folder / "MNIST" / "raw")
         except OSError as error:
             failure = f"The download failed ({error}). "
         files = find_files(folder)
@@ -99,6 +107,15 @@ def read_mnist(
     if train.images.shape[1:] != test.images.shape[1:]:
         raise CRWNError(f"the images in {paths[0]} and {paths[2]} differ in size")
     return train, test
+
+
+def _download(folder: Path) -> None:
+    """Fetch the four files. They get their names only when all are whole, since other runs may be looking."""
+    folder.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=folder) as staging:
+        raw = Path(open_dataset("MNIST", Path(staging), download=True).raw_folder)
+        for name in FILES:
+            (raw / name).replace(folder / name)
 
 
 def _read_split(images_file: Path, labels_file: Path, num_classes: int) -> Digits:

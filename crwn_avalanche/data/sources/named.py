@@ -5,12 +5,12 @@ import re
 from typing import Any
 
 from crwn_avalanche._utils.errors import CRWNError, suggest
-from crwn_avalanche._utils.paths import user_path
-from crwn_avalanche.data.download import FAILURES, cache_folder, patience
+from crwn_avalanche._utils.paths import cache_folder, user_path
 from crwn_avalanche.data.images import plain_name
 from crwn_avalanche.data.options import Options
-from crwn_avalanche.data.sources import Part, Tasks, idx, reads
+from crwn_avalanche.data.sources import SplitsByTask, Subset, idx, reads
 from crwn_avalanche.data.sources.arrays import ArraySource, vocabulary_of
+from crwn_avalanche.data.sources.downloads import open_dataset
 
 NAMES = ("CIFAR10", "CIFAR100", "FashionMNIST", "KMNIST", "MNIST", "STL10", "SVHN", "USPS")
 
@@ -29,24 +29,21 @@ def name_of(source: Any) -> str:
 
 
 @reads("torchvision", lambda given: isinstance(given, str), last=True)
-def read_named(text: str, options: Options) -> Tasks:
+def read_named(text: str, options: Options) -> SplitsByTask:
     if (name := _known_name(text)) is None:
         raise CRWNError(
             f"{user_path(text)} does not exist, and is no data set's name. {suggest(text, NAMES)}"
         )
     if name == "MNIST":  # the copy that the MNIST benchmarks use
         train, test = idx.read_mnist(options.dataset_root, download=options.download)
-        return {name: idx.as_parts(train, test, options, name)}
-    from torchvision import datasets  # slow to import
-
+        return {name: idx.as_splits(train, test, options, name)}
     root = cache_folder() if options.dataset_root is None else user_path(options.dataset_root)
-    parts = {}
+    splits = {}
     for split in ("train", "test"):
         which = {"split": split} if name in ("STL10", "SVHN") else {"train": split == "train"}
         try:
-            with patience():
-                dataset = getattr(datasets, name)(str(root), download=options.download, **which)
-        except FAILURES as error:
+            dataset = open_dataset(name, root, download=options.download, **which)
+        except OSError as error:
             cause = (
                 f"The download failed ({error})"
                 if options.download
@@ -59,5 +56,5 @@ def read_named(text: str, options: Options) -> Tasks:
         labels = dataset.labels if "split" in which else dataset.targets
         source = ArraySource(dataset.data, labels, options, f"{name} ({split})")
         source.names = vocabulary_of(dataset)
-        parts[split] = Part.whole(source)
-    return {name: parts}
+        splits[split] = Subset.whole(source)
+    return {name: splits}

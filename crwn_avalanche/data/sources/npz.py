@@ -1,5 +1,6 @@
 """Tasks from ``.npz`` files, whose inputs stay on disk and are read row by row."""
 
+import contextlib
 import math
 import os
 import shutil
@@ -12,12 +13,12 @@ from pathlib import Path
 
 import numpy as np
 
-from crwn_avalanche._utils.errors import CRWNError, check_memory, warn
+from crwn_avalanche._utils.errors import CRWNError, check_memory
 from crwn_avalanche.data.images import find_files, natural_key, plain_name
 from crwn_avalanche.data.options import Options
-from crwn_avalanche.data.sources import Part, Tasks, reads, select_tasks
+from crwn_avalanche.data.sources import SplitsByTask, Subset, reads, select_tasks
 from crwn_avalanche.data.sources.arrays import ArraySource, as_labels
-from crwn_avalanche.data.splits import SPLIT_NAMES
+from crwn_avalanche.data.splits import SPLIT_NAMES, could_tell_splits, names_splits
 
 _ROLES = {
     **dict.fromkeys(("x", "images", "inputs", "data", "features"), "x"),
@@ -94,12 +95,12 @@ def _data_offset(path: Path, member: zipfile.ZipInfo) -> int:
 
 
 @reads("npz", lambda given: isinstance(given, Path) and given.is_file(), last=True)
-def read_npz(path: Path, options: Options) -> Tasks:
+def read_npz(path: Path, options: Options) -> SplitsByTask:
     """The tasks of a file, or of all the files in a folder. A file without task labels is one task."""
     files = find_files(path, frozenset({".npz"})) if path.is_dir() else [path]
     if not files:
         raise CRWNError(f"there are no .npz files in {path}")
-    tasks: Tasks = {}
+    tasks: SplitsByTask = {}
     for file in files:
         try:
             found = _read_file(file, options)
@@ -113,33 +114,33 @@ def read_npz(path: Path, options: Options) -> Tasks:
     return {name: tasks[name] for name in select_tasks(sorted(tasks, key=natural_key), options.task_order)}
 
 
-def _read_file(path: Path, options: Options) -> Tasks:
+def _read_file(path: Path, options: Options) -> SplitsByTask:
     name = plain_name(path.stem)
     if name.lower() in SPLIT_NAMES:
         raise CRWNError(
             f"{path} would be a task called {name!r}. Put a task's splits in one file. {_EXPECTED}"
         )
-    tasks: Tasks = {}
+    tasks: SplitsByTask = {}
     with zipfile.ZipFile(path) as archive:
-        for split, keys in _sort_keys(archive, path).items():
+        for split, keys in _sort_keys(archive, path, options).items():
             arrays = {role: _StoredArray(archive, path, key) for role, key in keys.items()}
             inputs = arrays["x"]
             # An array in Fortran order has no rows on disk.
             values = inputs.load() if inputs.by_column else inputs
             labels = as_labels(arrays["y"].load(), arrays["y"].where)
-            part = Part.whole(ArraySource(values, labels, options, inputs.where))
+            subset = Subset.whole(ArraySource(values, labels, options, inputs.where))
             if "task" not in arrays:
-                tasks.setdefault(name, {})[split] = part
+                tasks.setdefault(name, {})[split] = subset
                 continue
             owners = as_labels(arrays["task"].load(), arrays["task"].where)
             if len(owners) != len(labels):
                 raise CRWNError(f"{arrays['task'].where} has {len(owners)} values for {len(labels)} inputs")
             for owner in np.unique(owners):
-                tasks.setdefault(str(owner), {})[split] = part.only(owners == owner)
+                tasks.setdefault(str(owner), {})[split] = subset.only(owners == owner)
     return tasks
 
 
-def _sort_keys(archive: zipfile.ZipFile, path: Path) -> dict[str, dict[str, str]]:
+def _sort_keys(archive: zipfile.ZipFile, path: Path, options: Options) -> dict[str, dict[str, str]]:
     """The archive's keys by split and role: ``x_train`` and ``train_images`` mean the same."""
     keys = [name.removesuffix(".npy") for name in archive.namelist() if name.endswith(".npy")]
     splits: dict[str, dict[str, str]] = {}
@@ -156,6 +157,19 @@ def _sort_keys(archive: zipfile.ZipFile, path: Path) -> dict[str, dict[str, str]
         raise CRWNError(f"{path} lacks inputs or labels: it has the arrays {keys}. {_EXPECTED}")
     if len({"task" in roles for roles in splits.values()}) > 1:
         raise CRWNError(f"{path} names the tasks of some splits only: it has the arrays {keys}")
-    if left_out:
-        warn(f"in {path}, left out as neither inputs, labels nor tasks: {left_out}")
+    for key in left_out:
+        if options.infer_splits and _may_tell_splits(archive, path, key):
+            raise CRWNError(
+                f"the array {key!r} in {path} may say which examples are held out. Save each split as arrays of "
+                "its own, such as x_train and x_test, or set infer_splits to false."
+            )
     return splits
+
+
+def _may_tell_splits(archive: zipfile.ZipFile, path: Path, key: str) -> bool:
+    if could_tell_splits(key):
+        return True
+    with contextlib.suppress(CRWNError):  # such as an array of objects, which is never read
+        array = _StoredArray(archive, path, key)
+        return array.dtype.kind in "SU" and names_splits(array.load().astype(str).ravel().tolist())
+    return False

@@ -5,6 +5,7 @@ Each takes ``images (n, height, width)`` in [0, 1] and their ``indices`` in the 
 
 import functools
 import math
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -12,8 +13,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from crwn_avalanche._utils.seeding import derive_seed, generator
-from crwn_avalanche.data.sources import View
-from crwn_avalanche.data.splitters import Base, Cut
+from crwn_avalanche.data.sources import BatchTransform
+from crwn_avalanche.data.splitters import Base, NamedTask
 from crwn_avalanche.data.tasks import OnDevices
 
 
@@ -150,15 +151,17 @@ AUGMENTATIONS: dict[str, Any] = {
 }
 
 
-def augmented(base: Base) -> Cut:
+def augmented(base: Base) -> Iterable[NamedTask]:
     for name, kind in AUGMENTATIONS.items():
-        parts = {}
-        for split, part in base.parts.items():
+        splits = {}
+        for split, subset in base.splits.items():
             seed = derive_seed(base.seed, split, name)
-            transform = kind(len(part.rows), *base.shape[1:], seed) if isinstance(kind, type) else kind
-            parts[split] = part._replace(view=transform and functools.partial(_each_channel, transform))
-        yield name, parts
+            transform = kind(len(subset.rows), *base.shape[1:], seed) if isinstance(kind, type) else kind
+            splits[split] = subset._replace(
+                transform=transform and functools.partial(_each_channel, transform)
+            )
+        yield name, splits
 
 
-def _each_channel(transform: View, images: Tensor, indices: Tensor) -> Tensor:
+def _each_channel(transform: BatchTransform, images: Tensor, indices: Tensor) -> Tensor:
     return torch.stack([transform(plane, indices) for plane in images.unbind(1)], 1)

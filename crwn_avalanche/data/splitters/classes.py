@@ -1,14 +1,14 @@
 """Tasks that each bring some of the classes."""
 
 import numbers
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
 
 from crwn_avalanche._utils.errors import CRWNError, check_choice, check_int
 from crwn_avalanche.data.images import plain_name
-from crwn_avalanche.data.splitters import Base, Cut
+from crwn_avalanche.data.splitters import Base, NamedTask
 
 
 def by_class(
@@ -18,15 +18,15 @@ def by_class(
     order_seed: int | str | None = None,
     first_task: int | None = None,
     named: int | None = None,
-) -> Cut:
+) -> Iterable[NamedTask]:
     """A task is called after its classes, or after the first ``named`` of them."""
     check_int("n_experiences", n_experiences)
     base.class_order = _order(base, class_order, order_seed)
     for group in _groups(np.array(base.class_order), n_experiences, first_task):
         names = [base.class_names[number] for number in group[:named]]
         more = f" and {len(group) - len(names)} more" if len(group) > len(names) else ""
-        parts = {split: part.only(np.isin(part.labels, group)) for split, part in base.parts.items()}
-        yield ", ".join(names) + more, parts
+        splits = {split: subset.only(np.isin(subset.labels, group)) for split, subset in base.splits.items()}
+        yield ", ".join(names) + more, splits
 
 
 def _order(base: Base, given: Any, seed: Any) -> list[int]:

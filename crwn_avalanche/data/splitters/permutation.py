@@ -2,24 +2,25 @@
 
 import functools
 import math
+from collections.abc import Iterable
 
 import torch
 from torch import Tensor
 
 from crwn_avalanche._utils.errors import check_int, check_memory
 from crwn_avalanche._utils.seeding import generator
-from crwn_avalanche.data.splitters import Base, Cut
+from crwn_avalanche.data.splitters import Base, NamedTask
 from crwn_avalanche.data.tasks import OnDevices
 
 
-def permuted(base: Base, n_experiences: int) -> Cut:
+def permuted(base: Base, n_experiences: int) -> Iterable[NamedTask]:
     """A pixel's channels stay together. In vectors, the features are shuffled."""
     check_int("n_experiences", n_experiences)
     size = math.prod(base.shape[-2:])
     check_memory(f"{n_experiences:,} permuted tasks", 8.0 * n_experiences * (n_experiences + size))
     for task in range(n_experiences):
         order = OnDevices(torch.randperm(size, generator=generator(base.seed, "permutation", task)))
-        yield f"permutation {task}", base.viewed(functools.partial(_permute, order))
+        yield f"permutation {task}", base.with_transform(functools.partial(_permute, order))
 
 
 def _permute(order: OnDevices, images: Tensor, indices: Tensor) -> Tensor:

@@ -2,19 +2,19 @@
 
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 import torch
 from torch import Tensor
 
 from crwn_avalanche._utils.errors import CRWNError, check_int, check_memory, check_number
-from crwn_avalanche.data.splitters import Base, Cut
+from crwn_avalanche.data.splitters import Base, NamedTask
 
 
-def rotated(base: Base, angles: Sequence[float]) -> Cut:
+def rotated(base: Base, angles: Sequence[float]) -> Iterable[NamedTask]:
     if len(base.shape) != 3:
         raise CRWNError(f"only images can be rotated, and these examples have the shape {base.shape}")
-    return ((f"{angle:g}°", base.viewed(functools.partial(rotate, angle=angle))) for angle in angles)
+    return ((f"{angle:g}°", base.with_transform(functools.partial(rotate, angle=angle))) for angle in angles)
 
 
 def angles_of(n_experiences: int | None, step: float, angles: Sequence[float] | None) -> list[float]:

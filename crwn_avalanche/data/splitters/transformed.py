@@ -1,6 +1,6 @@
 """One base dataset under several transforms, a task each."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -9,15 +9,15 @@ from torch import Tensor
 from crwn_avalanche._utils.errors import CRWNError
 from crwn_avalanche._utils.seeding import derive_seed, seeded
 from crwn_avalanche.data.preprocessing import as_floats
-from crwn_avalanche.data.sources import Part, Source
-from crwn_avalanche.data.splitters import Base, Cut
+from crwn_avalanche.data.sources import Source, Subset
+from crwn_avalanche.data.splitters import Base, NamedTask
 from crwn_avalanche.data.transforms import Steps, applied, steps_of
 
 
 class Transformed(Source):
     """Another source, with a transform whose random draw is fixed for each example."""
 
-    def __init__(self, base: Part, name: str, steps: Steps, seed: int, shape: tuple[int, ...]) -> None:
+    def __init__(self, base: Subset, name: str, steps: Steps, seed: int, shape: tuple[int, ...]) -> None:
         self.base, self.steps, self.seed = base.source, steps, seed
         self.where = f"the transform {name!r}"
         self.labels, self.pixels, self.shape = self.base.labels, self.base.pixels, shape
@@ -32,13 +32,13 @@ class Transformed(Source):
         return batch
 
 
-def transformed(base: Base, transforms: Mapping[str, Steps]) -> Cut:
+def transformed(base: Base, transforms: Mapping[str, Steps]) -> Iterable[NamedTask]:
     for name, steps in transforms.items():
-        parts = {}
-        for split, part in base.parts.items():
-            source = Transformed(part, name, steps, derive_seed(base.seed, name, split), base.shape)
-            parts[split] = part._replace(source=source)
-        yield name, parts
+        splits = {}
+        for split, subset in base.splits.items():
+            source = Transformed(subset, name, steps, derive_seed(base.seed, name, split), base.shape)
+            splits[split] = subset._replace(source=source)
+        yield name, splits
 
 
 def named_transforms(transforms: Mapping[Any, Any] | Sequence[Any]) -> dict[str, Steps]:

@@ -4,6 +4,7 @@ import dataclasses
 from typing import Any
 
 from crwn_avalanche._utils.errors import CRWNError
+from crwn_avalanche._utils.paths import cache_folder
 from crwn_avalanche._utils.seeding import seeded, using_threads
 from crwn_avalanche.avalanche.benchmarks.foreign import ForeignBenchmark
 from crwn_avalanche.avalanche.benchmarks.stream import Benchmark
@@ -11,7 +12,6 @@ from crwn_avalanche.avalanche.plugins import without_loggers
 from crwn_avalanche.avalanche.strategies.adopted import build_adopted
 from crwn_avalanche.avalanche.strategies.base import ContinualStrategy
 from crwn_avalanche.avalanche.strategies.metrics import TaskMetrics
-from crwn_avalanche.data.download import cache_folder
 from crwn_avalanche.experiments.config.config import Config
 from crwn_avalanche.experiments.config.names import named
 from crwn_avalanche.experiments.config.signatures import parameters_of

@@ -77,6 +77,7 @@ def results_of(run: Experiment, strategy: Any, progress: Progress, complete: boo
             "tasks": run.tasks,
             "split": config.split,
             "sample": bool(config.data.get("sample")),
+            "duplicates": data.duplicates,
         },
         "hardware": {
             "device": strategy.device.type,

@@ -6,26 +6,26 @@ import torch
 from torch import Tensor
 
 from crwn_avalanche.data.preprocessing import Preprocessing, as_floats
-from crwn_avalanche.data.sources import Part, chunks
+from crwn_avalanche.data.sources import Subset, chunks
 from crwn_avalanche.data.tasks import OnDevices, TaskData
 
 
 class StreamedTask(TaskData):
-    """Reads every batch from its source. A shallow copy with another ``view`` shares all its data."""
+    """Reads every batch from its source. A shallow copy with another ``transform`` shares all its data."""
 
-    def __init__(self, part: Part, preprocessing: Preprocessing) -> None:
-        super().__init__(torch.from_numpy(part.labels))
-        self.part, self.view, self.preprocessing = part, part.view, preprocessing
+    def __init__(self, subset: Subset, preprocessing: Preprocessing) -> None:
+        super().__init__(torch.from_numpy(subset.labels))
+        self.subset, self.transform, self.preprocessing = subset, subset.transform, preprocessing
 
     def values(self, indices: Tensor) -> Tensor:
         """A new tensor of these examples, not yet normalised."""
-        rows = self.part.rows[indices.cpu().numpy()]
-        return as_floats(self.part.source.read(rows, self.preprocessing.shape))
+        rows = self.subset.rows[indices.cpu().numpy()]
+        return as_floats(self.subset.source.read(rows, self.preprocessing.shape))
 
     def inputs(self, indices: Tensor) -> Tensor:
         values = self.values(indices)
         return self.preprocessing.normalise_(
-            self.view(values, indices.to(values.device)) if self.view else values
+            self.transform(values, indices.to(values.device)) if self.transform else values
         )
 
 
@@ -35,10 +35,10 @@ class KeptTask(StreamedTask):
     @functools.cached_property
     @torch.inference_mode(False)  # the first use may be an evaluation
     def kept(self) -> OnDevices:
-        part, preprocessing = self.part, self.preprocessing
+        subset, preprocessing = self.subset, self.preprocessing
         values = torch.empty(len(self), *preprocessing.shape, dtype=torch.uint8)
         for run in chunks(len(self), preprocessing.shape):
-            batch = part.source.read(part.rows[run], preprocessing.shape)
+            batch = subset.source.read(subset.rows[run], preprocessing.shape)
             if values.dtype == torch.uint8 and batch.dtype != torch.uint8:
                 packed = (batch * 255).round_().clamp_(0, 255).byte()
                 if torch.equal(as_floats(packed), batch):
@@ -46,7 +46,7 @@ class KeptTask(StreamedTask):
                 else:
                     values = as_floats(values)
             values[run] = batch if values.dtype == torch.uint8 else as_floats(batch)
-        del self.part  # the source may hold much memory, or a temporary file
+        del self.subset  # the source may hold much memory, or a temporary file
         return OnDevices(values)
 
     def values(self, indices: Tensor) -> Tensor:
