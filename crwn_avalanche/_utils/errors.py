@@ -69,8 +69,8 @@ def suggest(word: object, choices: Collection[str]) -> str:
     return f"Did you mean {spelled[close[0]]!r}?" if close else f"Choose from: {', '.join(choices)}."
 
 
-def memory_bytes() -> float:
-    """The machine's memory, or its container's limit."""
+def machine_memory() -> float:
+    """Return the machine's memory in bytes, or its container's limit if that is lower."""
     total = psutil.virtual_memory().total
     limit = Path("/sys/fs/cgroup/memory.max")
     text = limit.read_text().strip() if limit.exists() else ""
@@ -79,7 +79,7 @@ def memory_bytes() -> float:
 
 def check_memory(what: str, size: float) -> None:
     """Raise before an allocation of ``size`` bytes that would take more than half of the machine's memory."""
-    limit = memory_bytes() / 2
+    limit = machine_memory() / 2
     if size > limit:
         raise CRWNError(
             f"{what} would need {size / 2**30:,.1f} GiB, and the limit is half of this machine's memory "

@@ -7,7 +7,7 @@ import platformdirs
 
 
 def user_path(text: os.PathLike | str) -> Path:
-    """As in a shell, ``~name`` is an ordinary name unless there is such a user."""
+    """Expand ``~`` in a path. As in a shell, ``~name`` is an ordinary name unless there is such a user."""
     return Path(os.path.expanduser(text))  # noqa: PTH111 (pathlib's raises instead)
 
 

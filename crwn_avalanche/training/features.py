@@ -13,7 +13,7 @@ from torch import Tensor
 from tqdm import tqdm
 
 from crwn_avalanche._utils.devices import moved
-from crwn_avalanche._utils.errors import memory_bytes
+from crwn_avalanche._utils.errors import machine_memory
 from crwn_avalanche.data.digests import image_digests
 from crwn_avalanche.data.loading import KeptTask
 from crwn_avalanche.features.chunks import cores
@@ -119,7 +119,7 @@ def _allocate(count: int, like: Tensor) -> Tensor:
     shape, size = (count, *like.shape[1:]), count * like[0].nbytes
     if like.is_cuda and size <= torch.cuda.mem_get_info(like.device)[0] / 4:
         return like.new_empty(shape)
-    if size <= memory_bytes() / 4:
+    if size <= machine_memory() / 4:
         return torch.empty(shape, dtype=like.dtype)
     with tempfile.TemporaryFile() as file:
         return torch.from_numpy(np.memmap(file, np.uint8, "w+", shape=size)).view(like.dtype).view(shape)

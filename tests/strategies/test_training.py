@@ -293,7 +293,7 @@ def test_avalanches_strategies_on_our_benchmark(benchmark, cls):
 
 @pytest.mark.parametrize("on_disk", [False, True])
 def test_a_costly_encoder_sees_each_image_once(benchmark, monkeypatch, on_disk):
-    monkeypatch.setattr(features, "memory_bytes", lambda: 0 if on_disk else 2**40)
+    monkeypatch.setattr(features, "machine_memory", lambda: 0 if on_disk else 2**40)
     seen, pool = [], torch.nn.AvgPool2d(2)
     pool.register_forward_hook(lambda module, inputs, output: seen.append(len(output)))
     cached, plain = (crwn(model=FlyNet(expansion=1, backbone=pool), train_epochs=3) for _ in range(2))

@@ -18,7 +18,7 @@ import joblib
 import psutil
 from typing_extensions import Self
 
-from crwn_avalanche._utils.errors import CRWNError, CRWNWarning, check_int, memory_bytes
+from crwn_avalanche._utils.errors import CRWNError, CRWNWarning, check_int, machine_memory
 from crwn_avalanche._utils.text import printable
 from crwn_avalanche.experiments.config.config import Config
 from crwn_avalanche.experiments.jobs import worker
@@ -122,7 +122,7 @@ class Pool:
             return 1
         if self._asked:
             return min(self._asked, most)
-        free = min(psutil.virtual_memory().available, memory_bytes())
+        free = min(psutil.virtual_memory().available, machine_memory())
         limits = [most, joblib.cpu_count() // max(c.threads for c in configs), int(free // _BYTES_A_JOB)]
         if accelerators := {config.accelerator for config in configs} - {"cpu"}:
             limits.append(len(worker.visible_gpus()) if accelerators <= set(_CUDA) else 1)
