@@ -10,9 +10,9 @@ from pathlib import Path
 import pytest
 
 import crwn_avalanche
-from crwn_avalanche import Recipe, cli
+from crwn_avalanche import CRWNError, Recipe, cli
 from crwn_avalanche.cli._program import parse
-from crwn_avalanche.experiments.config.config import KEYS, read_config, shipped_names
+from crwn_avalanche.experiments.config.config import KEYS, find_configs, read_config, shipped_names
 from crwn_avalanche.experiments.config.sections import complete
 
 ROOT = Path(__file__).parent.parent
@@ -61,19 +61,58 @@ def test_a_new_method_joins_a_comparison(capsys):
     assert re.search(r"low-rank +│ +[4-9]\d\.\d\d", capsys.readouterr().out)
 
 
+def expanded(word):
+    """What a shell makes of braces."""
+    if not (found := re.search(r"\{([^{} ]*,[^{} ]*)\}", word)):
+        return [word]
+    return [each for part in found[1].split(",") for each in expanded(word.replace(found[0], part, 1))]
+
+
+def check_command(line, own_config="seed: 0"):
+    """Parse a command, and check its flags against each config that it names, without running anything."""
+    args = parse([each for word in shlex.split(line, comments=True)[1:] for each in expanded(word)])
+    if args.command not in ("run", "compare", "tune"):
+        return
+    Path("own.yaml").write_text(own_config, encoding="utf-8")
+    sweeps = dict(sweep.split("=", 1) for sweep in getattr(args, "sweep", ()))
+    flags = args.overrides | {key: values.split(",")[0] for key, values in sweeps.items()}
+    for name in getattr(args, "configs", None) or [args.config or "sample"]:
+        for path in find_configs("own.yaml" if name.endswith(".yaml") else name):
+            complete(read_config(path, flags))
+
+
 @each_page
-def test_configs_commands_and_links(page):
-    for text in blocks(page, "yaml") if page.name != "new-method.md" else ():
-        Path("example.yaml").write_text(text, encoding="utf-8")
-        assert complete(read_config(Path("example.yaml"))).model["name"]
+def test_configs_and_commands_name_real_keys(page):
+    configs = blocks(page, "yaml") if page.name != "new-method.md" else []  # which has a test of its own
+    for text in configs:
+        check_command("crwn run example.yaml", text)
     for line in "".join(blocks(page, "sh")).replace("\\\n", " ").splitlines():
         if line.startswith("crwn "):
-            words = shlex.split(line, comments=True)[1:]
-            args = parse(words)
-            assert args.command == words[0]
-            assert {key.split(".")[0] for key in args.overrides} <= KEYS.keys()
-    for target in re.findall(r"\]\((?!http)([^)#]+)", page.read_text(encoding="utf-8")):
-        assert (page.parent / target).exists(), target
+            check_command(line, *configs[:1])
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "crwn run local-10d --recipe.lrr 0.1",
+        "crwn run --model.widht 8",
+        "crwn run my.yaml --recipe.lr fast",
+        "crwn compare paper/flynet-{10,15}d",
+        "crwn compare naive replay --strategy.mem_size 5",
+        "crwn compare replay --sweep strategy.memory=1,2",
+        "crwn predict DIR digit.png --tsak 1",
+        "crwn train local-10d",
+    ],
+)
+def test_a_wrong_command_would_be_noticed(line):
+    with pytest.raises((CRWNError, SystemExit)):
+        check_command(line)
+
+
+@each_page
+def test_links_lead_to_files(page):
+    targets = re.findall(r"\]\((?!http)([^)#]+)", page.read_text(encoding="utf-8"))
+    assert [target for target in targets if not (page.parent / target).exists()] == []
 
 
 def test_every_key_config_and_public_name_is_documented():

@@ -1,4 +1,4 @@
-"""Lightning's callbacks were written for one ``fit``. This takes them from one task to the next."""
+"""Carrying Lightning's callbacks, which were written for one ``fit``, from each task to the next."""
 
 import copy
 import math
@@ -10,6 +10,7 @@ import torch
 from lightning.pytorch import Callback, callbacks
 
 from crwn_avalanche._utils.errors import CRWNError
+from crwn_avalanche.lit.internals import forget_last_save
 from crwn_avalanche.models.base import ContinualModel
 
 # `WeightAveraging` is not in every release of Lightning.
@@ -20,7 +21,7 @@ _RENEWED_WHOLE = (*_AVERAGING, callbacks.Timer)
 
 
 class CallbackMemory:
-    """How each callback was when a module first met it, and which task it served last."""
+    """Remembers each callback's state when a module first met it, and the task that it served last."""
 
     def __init__(self) -> None:
         self._first: weakref.WeakKeyDictionary[Callback, dict[str, Any]] = weakref.WeakKeyDictionary()
@@ -31,7 +32,7 @@ class CallbackMemory:
         return CallbackMemory, ()
 
     def prepare(self, trainer: Any, model: ContinualModel, task: tuple) -> None:
-        """Before a fit, and before any checkpoint gives the callbacks their state."""
+        """Reset the callbacks that served another task. Call it before a checkpoint gives them their state."""
         for callback in trainer.callbacks:
             _check(callback, model)
             if isinstance(callback, callbacks.ModelCheckpoint):
@@ -44,14 +45,14 @@ class CallbackMemory:
                 _renew(callback, self._first[callback])
 
     def note(self, trainer: Any, task: tuple) -> None:
-        """After a fit."""
+        """Record that the callbacks have served this task."""
         for callback in filter(_remembers, trainer.callbacks):
             self._served[callback] = task
             if isinstance(callback, callbacks.ModelCheckpoint) and callback.last_model_path:
                 self._last_files.add(callback.last_model_path)
 
     def _hand_over_last_file(self, saver: callbacks.ModelCheckpoint) -> None:
-        """A new ``ModelCheckpoint`` would leave ``last.ckpt`` to the first task, and write ``last-v1.ckpt``."""
+        """Let a new ``ModelCheckpoint`` replace ``last.ckpt``, where it would write ``last-v1.ckpt``."""
         for file in self._last_files:
             here = Path(file).parent == Path(saver.dirpath or "")
             if here and saver.save_last and Path(file).name.startswith(saver.CHECKPOINT_NAME_LAST):
@@ -69,7 +70,7 @@ def _check(callback: Callback, model: ContinualModel) -> None:
 
 
 def _remembers(callback: Callback) -> bool:
-    """One without a ``state_dict``, which may well be collecting results over the stream, is left alone."""
+    """Return whether to reset it. One without a ``state_dict`` may be collecting results over the stream."""
     return type(callback).state_dict is not Callback.state_dict and type(callback).__hash__ is not None
 
 
@@ -86,7 +87,7 @@ def _renew(callback: Callback, first: dict[str, Any]) -> None:
         worst = torch.tensor(math.inf if callback.mode == "min" else -math.inf)
         callback.best_k_models = dict.fromkeys(callback.best_k_models, worst)
         callback.kth_value, callback.best_model_score = worst, None
-        callback._last_global_step_saved, callback._last_checkpoint_saved = 0, ""
+        forget_last_save(callback)
         if callback.save_top_k == -1:  # or a file of the same name would replace it
             callback.best_model_path = ""
     elif isinstance(callback, _RENEWED_WHOLE):

@@ -31,7 +31,10 @@ class StreamCLI(LightningCLI):
         super().__init__(model_class, datamodule_class, **options)
 
     def instantiate_trainer(self, **arguments: Any) -> Trainer:
-        self._arguments = {**self._get(self.config_init, "trainer"), **arguments}
+        self._arguments = {
+            **self.config_init.get(str(self.subcommand), self.config_init)["trainer"],
+            **arguments,
+        }
         arguments["strategy"] = copy.deepcopy(self._arguments["strategy"])
         return super().instantiate_trainer(**arguments)
 

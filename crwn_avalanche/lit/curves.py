@@ -3,14 +3,14 @@
 import math
 from typing import Any
 
-import torch
 from lightning.pytorch import Callback, Trainer
 from lightning.pytorch.loggers import TensorBoardLogger
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
 from crwn_avalanche.avalanche.benchmarks.loading import task_labels_in
-from crwn_avalanche.lit.loader import Share
+from crwn_avalanche.lit.loader import Shard
+from crwn_avalanche.lit.scoring import EpochScores
 from crwn_avalanche.models.guard import Guard
 from crwn_avalanche.models.phases import evaluating
 from crwn_avalanche.training.accuracy import AccuracyMatrix, mean_of_all
@@ -31,7 +31,7 @@ class Curves(Callback):
 
     def on_train_batch_end(self, trainer: Trainer, module: Any, outputs: Any, batch: Any, index: int) -> None:
         if outputs:
-            size = batch.total if isinstance(batch, Share) else len(batch[1])
+            size = batch.total if isinstance(batch, Shard) else len(batch[1])
             self._loss = self._loss + outputs["loss"] * (size * trainer.accumulate_grad_batches)
             self._examples += size
 
@@ -62,22 +62,22 @@ class Curves(Callback):
 def _test(trainer: Trainer, module: Any) -> tuple[dict[int, float], dict[int, int], list[float]]:
     """Return the accuracy and the number of examples at each position that was learned, and the losses."""
     data, model, guard = module._stream, module.model, Guard()
-    accuracies, sizes, losses = {}, {}, []
+    scores = EpochScores()  # by position, which unlike a label is never shared
     for position, loader in enumerate(data.test_dataloader()):
         if not all(map(model.has_task, task_labels_in(data.benchmark.train_stream[position]))):
             continue
-        sums = torch.zeros(3, device=module.device)
         with evaluating(model), model.storing(), trainer.precision_plugin.forward_context():
             for batch in loader:
                 batch = trainer.strategy.batch_to_device(batch)
                 logits, targets = module.predict_step(batch, 0), guard.labels(batch[1], model.num_classes)
-                if count := len(logits):
-                    loss, correct = module.recipe.criterion(logits, targets), logits.argmax(1) == targets
-                    sums += torch.stack([correct.sum(), loss * count, loss.new_full([], count)])
+                if len(logits):
+                    scores.add(position, logits, targets, module.recipe.criterion(logits, targets))
         guard.settle()
-        right, summed, examples = trainer.strategy.reduce(sums, reduce_op="sum").tolist()
-        accuracies[position], sizes[position] = right / examples, round(examples)
-        losses.append(summed / examples)
+    accuracies, sizes, losses = {}, {}, []
+    for position, sums in scores.gathered(trainer).items():
+        loss, right, count = sums.tolist()
+        accuracies[position], sizes[position] = right / count, round(count)
+        losses.append(loss / count)
     return accuracies, sizes, losses
 
 

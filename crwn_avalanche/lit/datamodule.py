@@ -59,7 +59,7 @@ class StreamDataModule(LightningDataModule):
 
     @property
     def batch_size(self) -> int | None:
-        """``Tuner.scale_batch_size`` starts from this number, and sets it."""
+        """The size of a training batch. ``Tuner.scale_batch_size`` starts from it, and sets it."""
         return self._batch_size or getattr(self._of_module("recipe"), "batch_size", None)
 
     @batch_size.setter

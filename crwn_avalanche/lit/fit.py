@@ -1,5 +1,7 @@
-"""One ``fit`` from its beginning to its end, or to its undoing."""
+"""Beginning, finishing and undoing the task of one ``fit``."""
 
+import contextlib
+import warnings
 from typing import Any
 
 from lightning.pytorch import Callback, Trainer
@@ -7,14 +9,17 @@ from lightning.pytorch import Callback, Trainer
 from crwn_avalanche._utils.errors import CRWNError
 from crwn_avalanche._utils.seeding import seeded, using_threads
 from crwn_avalanche.avalanche.benchmarks.loading import filters_from, fit_router
+from crwn_avalanche.lit.internals import logged_steps
 from crwn_avalanche.models.base import ContinualModel
 from crwn_avalanche.models.phases import finish_training, start_training
 from crwn_avalanche.training.snapshot import Snapshot, changing_tensors
 
 
 class Fit(Callback):
-    """The part of ``CRWNModule`` that is a callback, for two reasons: only callbacks hear of an exception,
-    and Lightning's finders set them aside for their trials, which must neither finish a task nor count.
+    """Finishes a task at the end of a ``fit``, and undoes it after a refusal.
+
+    It is a callback because only callbacks hear of an exception, and because Lightning's finders set them aside
+    for their trials, which must neither finish a task nor count.
 
     Attributes:
         has_saved: Whether a checkpoint was written. One that is loaded after that is a finder's.
@@ -24,16 +29,15 @@ class Fit(Callback):
     def __init__(self, model: ContinualModel) -> None:
         self.model, self._before = model, Snapshot(model)
         self.begun = self.has_saved = False
+        self._starting = contextlib.ExitStack()  # open from the start of the fit to that of training
         self.ended: tuple[tuple, tuple] | None = None
 
     @classmethod
     def attached_to(cls, trainer: Any, model: ContinualModel) -> "Fit":
-        """It comes last, so that other callbacks see the task as it is in training."""
+        """Add a new one as the last callback, so that the others see the task as it is in training."""
         fit = cls(model)
         trainer.callbacks = [*(other for other in trainer.callbacks if not isinstance(other, Fit)), fit]
         trainer.should_stop = False
-        # What is in evaluation mode after `begin` is frozen on purpose. Lightning has no switch for this.
-        vars(trainer.fit_loop)["_warn_if_modules_in_eval_mode"] = _nothing
         return fit
 
     def begin(self, module: Any, afresh: bool = False) -> None:
@@ -50,11 +54,14 @@ class Fit(Callback):
         self.begun = False
 
     def on_fit_start(self, trainer: Trainer, module: Any) -> None:
-        """Only now is the model on its device, where its buffers are other tensors."""
+        """Copy what will change. Only now is the model on its device, where its buffers are other tensors."""
         self._before.keep(changing_tensors(self.model, module.task_labels))
+        self._starting.enter_context(warnings.catch_warnings())
+        warnings.filterwarnings("ignore", r"Found \d+ module.* in eval mode")  # they are frozen on purpose
 
     def on_train_start(self, trainer: Trainer, module: Any) -> None:
-        """The router comes first, so that validation reaches the task and every checkpoint has it."""
+        """Fit the encoder's filters and the router first, so that validation and every checkpoint have them."""
+        self._starting.close()
         if (data := module._stream) is None:
             return
         with using_threads(module.threads), filters_from(self.model, data.experiences):
@@ -77,16 +84,18 @@ class Fit(Callback):
         self.on_train_end(trainer, module)  # which Lightning skips if a checkpoint leaves nothing to train
 
     def is_set_aside(self, trainer: Any) -> bool:
-        """Whether a finder is making its trials."""
+        """Return whether a finder is making its trials."""
         return self not in trainer.callbacks
 
     def teardown(self, trainer: Trainer, module: Any, stage: str) -> None:
+        self._starting.close()
         if module._fit is self:  # a `Tuner` has left the fit before it trained
             self.undo()
             module._fit = None
 
     def on_exception(self, trainer: Trainer, module: Any, exception: BaseException) -> None:
-        """After anything but a refusal, such as Ctrl+C, the user may still want to save the task so far."""
+        """Undo the task after a refusal. After anything else, such as Ctrl+C, the user may want to save it."""
+        self._starting.close()
         if getattr(module, "_fit", None) is self:
             module._fit = None
             if isinstance(exception, CRWNError):
@@ -115,16 +124,5 @@ def check_trainer(trainer: Any, task: tuple) -> None:
         )
 
 
-def logged_steps(trainer: Trainer, at_least: int = 0) -> int:
-    """The step that loggers are told. It is not ``global_step``, by which the task's budget is counted."""
-    loop = trainer.fit_loop.epoch_loop
-    loop._batches_that_stepped = max(loop._batches_that_stepped, at_least)
-    return loop._batches_that_stepped
-
-
 def _limits(trainer: Trainer) -> tuple[int, int | None]:
     return trainer.max_steps, trainer.max_epochs
-
-
-def _nothing() -> None:
-    pass

@@ -1,4 +1,4 @@
-"""Our batches in the form that a ``Trainer`` needs: movable, shared between processes, and resumable."""
+"""Loaders for a ``Trainer``, whose batches move between devices, divide among processes, and resume."""
 
 import dataclasses
 import itertools
@@ -12,17 +12,17 @@ from crwn_avalanche.data.batches import Batch, share_of, task_labels_of
 
 
 class _Whole(Batch):
-    """Lightning would rebuild a list that has no ``to``, and so lose what a batch knows of its origin."""
+    """A batch with a ``to``, without which Lightning would rebuild the list and lose its origin."""
 
     def to(self, device: torch.device, **options: Any) -> Any:
         return self if self[1].device == device else [tensor.to(device) for tensor in self]
 
 
-class Share:
+class Shard:
     """One process's part of a batch. It is not a list, which Lightning would rebuild without its weight.
 
     Attributes:
-        weight: What makes the mean over processes equal the mean over the batch. A process with no share
+        weight: What makes the mean over processes equal the mean over the batch. A process with no part
             gets one example of weight 0, since all must take part in the step.
         total: The size of the whole batch.
     """
@@ -33,10 +33,10 @@ class Share:
     def __getitem__(self, position: int) -> Any:
         return self.batch[position]
 
-    def to(self, device: torch.device, **options: Any) -> "Share":
+    def to(self, device: torch.device, **options: Any) -> "Shard":
         if self.batch[1].device == device:
             return self
-        return Share([tensor.to(device) for tensor in self.batch], self.weight, self.total)
+        return Shard([tensor.to(device) for tensor in self.batch], self.weight, self.total)
 
 
 @dataclasses.dataclass
@@ -48,7 +48,7 @@ class Bookmark:
 
 
 class TrainerLoader:
-    """``loader`` as this process of ``trainer`` sees it. With a ``bookmark``, training goes on from there."""
+    """Yields this process's part of each batch of ``loader``. With a ``bookmark``, training goes on from there."""
 
     def __init__(self, loader: Any, dataset: Any, trainer: Trainer, bookmark: Bookmark | None) -> None:
         self.loader, self.trainer, self.bookmark = loader, trainer, bookmark
@@ -70,8 +70,10 @@ class TrainerLoader:
             yield self._own_part(batch)
 
     def state_dict(self) -> dict[str, Any]:
-        """Having this pair tells Lightning that the loader resumes. The module stores the bookmark, because
-        Lightning restores a loader only if nothing has asked for the loader before."""
+        """Return nothing: having this method tells Lightning that the loader resumes.
+
+        The module stores the bookmark, because Lightning restores a loader only if nothing has asked for it before.
+        """
         return {}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
@@ -83,7 +85,7 @@ class TrainerLoader:
             rows = share_of(size, self.trainer.global_rank, ranks)
             weight = (rows.stop - rows.start) * ranks / size
             whole = batch if isinstance(batch, Batch) else Batch(batch)
-            return Share(whole.part(rows if weight else slice(1)), weight, size)
+            return Shard(whole.part(rows if weight else slice(1)), weight, size)
         if not isinstance(batch, Batch):
             return batch
         label = task_labels_of(batch)

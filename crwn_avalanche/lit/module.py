@@ -1,13 +1,12 @@
 """Any of the models as a Lightning module."""
 
+import contextlib
 import dataclasses
-import warnings
 from typing import Any
 
 import torch
 from lightning.pytorch import LightningModule
 from torch import Tensor
-from torchmetrics.classification import MulticlassAccuracy
 
 from crwn_avalanche._utils.errors import CRWNError, check_choice, check_int
 from crwn_avalanche._utils.seeding import using_threads
@@ -19,8 +18,11 @@ from crwn_avalanche.data.batches import task_labels_of
 from crwn_avalanche.data.options import SCENARIOS
 from crwn_avalanche.lit.callbacks import CallbackMemory
 from crwn_avalanche.lit.datamodule import StreamDataModule
-from crwn_avalanche.lit.fit import Fit, check_trainer, logged_steps
-from crwn_avalanche.lit.loader import Bookmark, Share
+from crwn_avalanche.lit.fit import Fit, check_trainer
+from crwn_avalanche.lit.internals import logged_steps
+from crwn_avalanche.lit.loader import Bookmark, Shard
+from crwn_avalanche.lit.older_checkpoints import upgraded_entry
+from crwn_avalanche.lit.scoring import EpochScores
 from crwn_avalanche.models.base import ContinualModel
 from crwn_avalanche.models.contexts.flynet import FlyNet
 from crwn_avalanche.models.guard import Guard
@@ -47,6 +49,8 @@ class CRWNModule(LightningModule):
         threads: CPU threads of each process. Results are the same bit for bit only at the same count.
         router: True, or a ``Router``'s arguments, to evaluate without task labels.
         scenario: ``task``, ``domain`` or ``class``, for a benchmark that does not name one itself.
+        extend_tasks: Let a learned task go on with other data that a ``StreamDataModule`` has under its label. By
+            default that is refused, since it overwrites the task.
 
     Attributes:
         task_labels: The tasks that the next ``fit`` trains. A ``StreamDataModule`` sets them; with a loader
@@ -62,6 +66,7 @@ class CRWNModule(LightningModule):
         threads: int = 1,
         router: bool | dict[str, Any] = False,
         scenario: str | None = None,
+        extend_tasks: bool = False,
     ) -> None:
         super().__init__()
         # A checkpoint gives both as dicts: with objects in it, it could not be loaded without unpickling.
@@ -80,11 +85,10 @@ class CRWNModule(LightningModule):
         self.model, self.threads, self._scenario = model, threads, scenario
         self.recipe = recipe if isinstance(recipe, Recipe) else _changed(model.default_recipe, recipe or {})
         self.seed = model.seed if seed is None else seed
-        self.task_labels = [0]
+        self.task_labels, self.extend_tasks = [0], extend_tasks
         self.save_hyperparameters(self._description())
         self._features, self._guard, self._callbacks = FeatureCache(), Guard(), CallbackMemory()
-        self._accuracy: dict[int, MulticlassAccuracy] = {}
-        self._sums: Any = 0
+        self._scores = EpochScores()
         self._fit: Fit | None = None  # the one that is running
         self._bookmark: Bookmark | None = None  # of the latest fit on a stream
         self._steps = 0  # of all fits so far
@@ -98,18 +102,23 @@ class CRWNModule(LightningModule):
     @lr.setter
     def lr(self, rate: float) -> None:
         self.recipe = self.recipe.replace(lr=rate, first_task_lr=None)
-        # Outside a constructor, save_hyperparameters fails in Lightning 2.4.
-        for record in (self.hparams, vars(self)["_hparams_initial"]):
-            record.update(self._description())
+        self.hparams["recipe"] = dataclasses.asdict(self.recipe)
+
+    @property
+    def hparams_initial(self) -> Any:
+        """The hyperparameters that loggers get, with the rate that a finder has chosen."""
+        initial = super().hparams_initial
+        initial["recipe"] = dataclasses.asdict(self.recipe)
+        return initial
 
     def forward(self, x: Tensor, task_labels: Tensor | int | None = None) -> Tensor:
-        """Logits ``(batch, classes)`` for ``x (batch, *input_shape)``, with one task label or one for each input."""
+        """Return logits ``(batch, classes)`` for a batch, given one task label or one for each input."""
         return self.model(x, task_labels)
 
     def setup(self, stage: str) -> None:
-        """The task is added here, before DDP wraps the module: it would miss a parameter added later."""
+        """Check the data and add the task, before DDP wraps the module: it would miss a parameter added later."""
         trainer, data = self.trainer, self._stream
-        self._guard, self._accuracy, self._sums, self._fit = Guard(), {}, 0, None
+        self._guard, self._scores, self._fit = Guard(), EpochScores(), None
         logged_steps(trainer, at_least=self._steps)
         if stage != "fit":
             self._meet_experiences(learning=False)
@@ -134,7 +143,7 @@ class CRWNModule(LightningModule):
         first, rate, spent = self.model.task_labels == self.task_labels, self.lr, self.trainer.global_step
 
         def factor(step: int) -> float:
-            """Lightning's finders may yet change the rate, and the number of batches."""
+            """Return the rate's factor, from a rate and a budget that Lightning's finders may yet change."""
             total = int(min(self.trainer.estimated_stepping_batches, 2**62)) - spent if step else 1
             return self.recipe.lr_factor(step, total, first) * (self.lr / rate)
 
@@ -173,13 +182,11 @@ class CRWNModule(LightningModule):
         logits = self._answer(batch, labels)
         for label in [labels] if isinstance(labels, int) else labels.unique().tolist():
             rows = slice(None) if isinstance(labels, int) else labels == label
-            self._accuracy_of(label).update(logits[rows].argmax(1), targets[rows])
-        count = torch.full([], len(targets), device=self.device)
-        loss, right = self.recipe.criterion(logits, targets) * count, (logits.argmax(1) == targets).sum()
-        self._sums = self._sums + torch.stack([loss, right, count])
+            loss = self.recipe.criterion(logits[rows], targets[rows])
+            self._scores.add(label, logits[rows], targets[rows], loss)
 
     def predict_step(self, batch: Any, batch_idx: int = 0, dataloader_idx: int = 0) -> Tensor:
-        """Logits ``(batch, classes)`` as a test sees them, for ``x``, ``(x, y)`` or ``(x, y, task_labels)``."""
+        """Return logits ``(batch, classes)`` as a test sees them, for ``x``, ``(x, y)`` or ``(x, y, task_labels)``."""
         batch, weight = self._checked([batch] if isinstance(batch, Tensor) else batch)
         self._guard.settle()
         return self._answer(batch, task_labels_of(batch) if len(batch) > 2 else None)[: None if weight else 0]
@@ -207,43 +214,45 @@ class CRWNModule(LightningModule):
             "stopped": bool(trainer.should_stop),
             "steps": logged_steps(trainer, at_least=self._steps),
             "accuracy": self._rows,
+            "extend_tasks": self.extend_tasks,
         }
         if self._fit:
             self._fit.has_saved = True
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        stored, data, model = checkpoint["crwn"], self._stream, self.model
-        check_version("this Lightning checkpoint", stored["format_version"], FORMAT_VERSION)
-        # Checkpoints of the first release say only which tasks they have, and how far the Trainer was.
-        labels = stored.get("training", stored["tasks"][-1:])
-        progress = checkpoint.get("loops", {}).get("fit_loop", {}).get("epoch_loop.batch_progress")
-        batches = stored.get("batches", progress["total"]["processed"] if progress else 0)
+        check_version("this Lightning checkpoint", checkpoint["crwn"]["format_version"], FORMAT_VERSION)
+        stored, data, model = upgraded_entry(checkpoint), self._stream, self.model
         if data and self._fit:
-            data._return_to(stored.get("position"), labels, batches)
-        elif data and data._position is None and stored.get("position"):
+            data._return_to(stored["position"], stored["training"], stored["batches"])
+        elif data and data._position is None and stored["position"]:
             data.position = min(stored["position"], data._last)
         if self._fit and self._fit.has_saved:  # a finder takes back its trials
             return
         if self._fit:  # `setup` comes before the checkpoint, and may have begun another task
             self._fit.undo()
-            self.task_labels = data.task_labels if data else labels
+            self.task_labels = data.task_labels if data else stored["training"]
+            self.extend_tasks |= stored["extend_tasks"]
         for label in set(model.task_labels) - set(stored["tasks"]):
             model._drop_task(label)
         model.metadata = stored["metadata"]
         order_tasks(model, stored["tasks"])
-        self._steps = stored.get("steps", checkpoint.get("global_step", 0))
-        self._rows = stored.get("accuracy", {})
+        self._steps, self._rows = stored["steps"], stored["accuracy"]
 
     def load_state_dict(self, *args: Any, **kwargs: Any) -> Any:
         result = super().load_state_dict(*args, **kwargs)
         if self._fit and not self._fit.begun:  # Lightning has no hook between this and DDP's wrapping
+            self._meet_experiences(learning=True)  # which `setup` checked against the model as it was
             self._fit.begin(self, afresh=True)
+        elif self._stream and self.trainer.state.status == "running" and not self._fit:
+            self._meet_experiences(learning=False)
         return result
 
     @property
     def _stream(self) -> StreamDataModule | None:
-        data = getattr(self._trainer, "datamodule", None)
-        return data if isinstance(data, StreamDataModule) else None
+        with contextlib.suppress(RuntimeError):  # there is no Trainer
+            if isinstance(data := getattr(self.trainer, "datamodule", None), StreamDataModule):
+                return data
+        return None
 
     @property
     def _task(self) -> tuple:
@@ -251,9 +260,12 @@ class CRWNModule(LightningModule):
         return self._stream and self._stream.position, *self.task_labels
 
     def _meet_experiences(self, learning: bool) -> None:
-        for experience in self._stream.experiences if self._stream else ():
+        """Check the experiences in hand against the model's catalog, and enter them in it."""
+        mixed: list[int] = []  # joint training learns the experiences of one label as one task
+        for experience in self._stream.experiences if self._stream else []:
             settle_scenario(self.model, experience, self._scenario)
-            describe_data(self.model, experience, learning=learning)
+            describe_data(self.model, experience, learning=learning, extended=self.extend_tasks or mixed)
+            mixed += task_labels_in(experience)
 
     def _answer(self, batch: Any, labels: Tensor | int | None) -> Tensor:
         with using_threads(self.threads):
@@ -262,10 +274,10 @@ class CRWNModule(LightningModule):
 
     def _description(self) -> dict[str, Any]:
         parts = {"model": describe_model(self.model), "recipe": dataclasses.asdict(self.recipe)}
-        return {**parts, "seed": self.seed, "threads": self.threads}
+        return {**parts, "seed": self.seed, "threads": self.threads, "extend_tasks": self.extend_tasks}
 
     def _checked(self, given: Any) -> tuple[Any, float]:
-        batch, weight = (given.batch, given.weight) if isinstance(given, Share) else (given, 1.0)
+        batch, weight = (given.batch, given.weight) if isinstance(given, Shard) else (given, 1.0)
         if cached_origin(self.model, batch) is None:
             self._guard.inputs(batch[0])
         return batch, weight
@@ -274,32 +286,10 @@ class CRWNModule(LightningModule):
         batch, weight = self._checked(given)
         return with_task_labels(batch), weight, self._guard.labels(batch[1], self.model.num_classes)
 
-    def _accuracy_of(self, label: int) -> MulticlassAccuracy:
-        """A metric object for each task: a shared one would mix their scores."""
-        if label not in self._accuracy:
-            metric = MulticlassAccuracy(self.model.num_classes, average="micro", validate_args=False)
-            self._accuracy[label] = metric.to(self.device)
-        return self._accuracy[label]
-
     def _log_scores(self, stage: str) -> None:
         self._guard.settle()
-        seen: list[Any] = [list(self._accuracy)] * self.trainer.world_size
-        if self.trainer.world_size > 1:
-            torch.distributed.all_gather_object(seen, seen[0])
-        labels = sorted({label for some in seen for label in some})
-        with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", "The ``compute`` method")  # a rank may have had no example
-            scores = {
-                f"{stage}/accuracy/task_{label:03}": self._accuracy_of(label).compute() for label in labels
-            }
-        scores[f"{stage}/accuracy/mean"] = torch.stack(list(scores.values())).mean()
-        loss, right, count = self.trainer.strategy.reduce(
-            self._sums + torch.zeros(3, device=self.device), reduce_op="sum"
-        )
-        if stage == "test":  # validation has only the experience in training
-            scores["test/accuracy/seen"] = right / count
-        self._accuracy, self._sums = {}, 0
-        self.log_dict({**scores, f"{stage}/loss": loss / count}, sync_dist=True, reduce_fx="max")
+        scores, self._scores = self._scores.by_tag(self.trainer, stage), EpochScores()
+        self.log_dict(scores, sync_dist=True, reduce_fx="max")
 
 
 def _changed(recipe: Recipe, changes: dict[str, Any]) -> Recipe:

@@ -1,9 +1,8 @@
-"""A whole stream under Lightning."""
+"""Learning a whole stream under Lightning, with a ``Trainer`` for each task."""
 
 import contextlib
 import copy
 import warnings
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +14,9 @@ from crwn_avalanche._utils.errors import CRWNError
 from crwn_avalanche._utils.seeding import seeded
 from crwn_avalanche.lit.curves import Curves
 from crwn_avalanche.lit.datamodule import StreamDataModule
+from crwn_avalanche.lit.internals import continuing_a_run
 from crwn_avalanche.lit.module import CRWNModule
+from crwn_avalanche.lit.older_checkpoints import upgraded_entry
 
 
 def fit_stream(
@@ -62,7 +63,9 @@ def fit_stream(
             trainer = _make_trainer(arguments, ours, saver)
             arguments["logger"] = list(trainer.loggers)
             if not first:
-                scope.enter_context(_following_on(trainer, module))
+                scope.enter_context(continuing_a_run(trainer, module))
+                scope.enter_context(warnings.catch_warnings())
+                warnings.filterwarnings("ignore", "Checkpoint directory .* exists and is not empty")
             trainer.fit(module, datamodule=datamodule, ckpt_path=ckpt_path if first else None)
         if datamodule.position == last:
             trainer.callbacks = [other for other in trainer.callbacks if other not in ours]
@@ -71,7 +74,7 @@ def fit_stream(
 
 
 def _make_trainer(arguments: dict[str, Any], ours: list[Callback], saver: ModelCheckpoint) -> Any:
-    """A ``Trainer`` adds to its list of callbacks and binds its strategy to itself, so it gets copies."""
+    """Build a ``Trainer`` from copies, since it adds to its list of callbacks and binds its strategy to itself."""
     given = arguments.get("callbacks")
     given = given() if callable(given) else given
     callbacks = [*([given] if isinstance(given, Callback) else given or []), *ours]
@@ -86,28 +89,14 @@ def _make_trainer(arguments: dict[str, Any], ours: list[Callback], saver: ModelC
     return Trainer(**arguments)
 
 
-@contextlib.contextmanager
-def _following_on(trainer: Trainer, module: CRWNModule) -> Iterator[None]:
-    """Keep a later ``Trainer`` from doing again what is done once in a run."""
-    logs, module._log_hyperparams = module._log_hyperparams, False
-    # Under SLURM, or with `OnExceptionCheckpoint`, it would resume by itself from an earlier task's file.
-    trainer._checkpoint_connector._user_managed = True
-    try:
-        with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", "Checkpoint directory .* exists and is not empty")
-            yield
-    finally:
-        module._log_hyperparams, trainer._checkpoint_connector._user_managed = logs, False
-
-
 class _PartOfStream(Callback):
-    """What depends on the position in the stream, which is not known before a checkpoint has been read."""
+    """Sets the budget and the seed, which depend on a position that is known only once a checkpoint is read."""
 
     def __init__(self, scope: contextlib.ExitStack, recipe_decides: bool) -> None:
         self.scope, self.recipe_decides = scope, recipe_decides
 
     def on_load_checkpoint(self, trainer: Trainer, module: Any, checkpoint: dict[str, Any]) -> None:
-        trainer.should_stop = checkpoint["crwn"].get("stopped", False)  # a task that ended early is over
+        trainer.should_stop = upgraded_entry(checkpoint)["stopped"]  # a task that ended early is over
 
     def on_fit_start(self, trainer: Any, module: Any) -> None:
         if self.recipe_decides and module.recipe.steps and not trainer.fast_dev_run:
@@ -115,11 +104,11 @@ class _PartOfStream(Callback):
             trainer.fit_loop.epoch_loop.max_steps = module.recipe.steps * tasks
 
     def on_train_start(self, trainer: Trainer, module: Any) -> None:
-        """Dropout and random transforms draw what they would under a strategy."""
+        """Seed dropout and random transforms as a strategy does."""
         self.scope.enter_context(seeded(module._stream._order_seed(), trainer.strategy.root_device))
 
     def teardown(self, trainer: Trainer, module: Any, stage: str) -> None:
-        """Lightning is about to close the loggers, but their run ends only with the stream."""
+        """Keep Lightning from closing the loggers, whose run ends only with the stream."""
         if module._stream.position < module._stream._last:
             for logger in trainer.loggers:
                 logger.save()

@@ -1,4 +1,4 @@
-"""The geometry of tasks in TensorBoard, from a Lightning ``Trainer``."""
+"""A Lightning callback that sends the geometry of tasks to TensorBoard."""
 
 from pathlib import Path
 from typing import Any

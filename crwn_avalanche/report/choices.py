@@ -1,4 +1,4 @@
-"""Which tasks, classes and examples a figure uses, so that its cost does not grow with the stream."""
+"""Choosing the tasks, classes and examples of a figure, so that its cost does not grow with the stream."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -16,7 +16,7 @@ _LARGEST_PROJECTION = 2**25  # FlyNet 40d on MNIST fits; the next size up takes 
 
 
 def at_random(labels: Sequence[int], count: int) -> list[int]:
-    """Evenly spaced tasks would leave out all near neighbours, and so flatter the separation."""
+    """Draw some labels. Evenly spaced tasks would leave out all near neighbours, and flatter the separation."""
     kept = torch.randperm(len(labels), generator=generator(0, "tasks"))[:count]
     return [labels[place] for place in sorted(kept.tolist())]
 
@@ -26,7 +26,7 @@ def spread(items: Sequence[int], count: int) -> list[int]:
 
 
 def examples_per_task(model: ContinualModel, tasks: int, total: int) -> int:
-    """A share of ``total``, or of less for a model whose features are dear."""
+    """Return each task's part of ``total``, or of less for a model whose features are expensive."""
     if model.costly_encoding:
         total = min(total, 720 if model.backbone is None else 216)
     return min(total // tasks, 500)
@@ -45,14 +45,14 @@ def check_invertible(model: ContinualModel) -> None:
 def some_reconstructions(
     model: ContinualModel, data: Any, labels: Sequence[int], count: int
 ) -> Reconstruction:
-    """On the paper's three angles if the stream has them, and on up to ``count`` tasks spread over it."""
+    """Reconstruct up to ``count`` tasks spread over the stream, and the paper's three angles if it has them."""
     names = dict(zip(labels, inspection.task_names(model, labels), strict=True))
     kept = {*spread(labels, count), *(label for label in labels if names[label] in _PAPER_TASKS)}
     return reconstruct(model, data, tasks=[label for label in labels if label in kept], examples=1000)
 
 
 def close_up(model: ContinualModel, result: Reconstruction) -> tuple[list[int], dict[int, str]]:
-    """Three rows of ``result`` and two classes: the paper's, if the data has them."""
+    """Choose three rows of ``result`` and two classes: the paper's, if the data has them."""
     rows = spread(range(len(result.names)), 3)
     if set(_PAPER_TASKS) <= set(result.names):
         rows = [result.names.index(name) for name in _PAPER_TASKS]
@@ -62,7 +62,7 @@ def close_up(model: ContinualModel, result: Reconstruction) -> tuple[list[int], 
 
 
 def named_classes(model: ContinualModel, result: Reconstruction, rows: Sequence[int]) -> dict[int, str]:
-    """Up to ten classes that occur in these rows of ``result``."""
+    """Return up to ten classes that occur in these rows of ``result``."""
     names = model.catalog.class_names(None)
     targets = list(range(model.num_classes))
     if result.class_means is not None:

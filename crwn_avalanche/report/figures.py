@@ -17,7 +17,7 @@ Matrix = Sequence[Sequence[float | None]]
 
 
 def accuracy_matrix_figure(matrix: Matrix, task_names: Sequence[str]) -> Figure:
-    """Row = after this task, column = on this task. What was not measured (None) is grey."""
+    """Draw the accuracy on each task (columns) after each task (rows). What was not measured (None) is grey."""
     figure, axes = style.new_axes(4.6, "Accuracy (%)", "tested on", "after learning")
     values = 100 * np.array(matrix, dtype=float)
     measured = values[np.isfinite(values)]
@@ -42,7 +42,7 @@ def draw_matrix(
     decimals: int,
     numbers: bool = False,
 ) -> None:
-    """A heat map with names and a colour bar. It shows its numbers if it is small, or with ``numbers``."""
+    """Draw a heat map with names and a colour bar. It shows its numbers if it is small, or with ``numbers``."""
     scale = colormaps[colours].with_extremes(bad=style.FAINT)
     image = axes.imshow(values, cmap=scale, vmin=low, vmax=high, interpolation="nearest", aspect="auto")
     style.name_ticks(axes.xaxis, columns)
@@ -67,7 +67,7 @@ def curves_figure(
     classes_seen: Mapping[str, Sequence[int]] | None = None,
     task_names: Sequence[str] = (),
 ) -> Figure:
-    """Named series over the number of tasks learned, or over each one's ``classes_seen``. None leaves a gap.
+    """Plot named series over the number of tasks learned, or over each one's ``classes_seen``. None leaves a gap.
 
     ``task_names`` replace the tasks' numbers if they fit side by side.
     """
@@ -102,7 +102,7 @@ def cost_figure(
     unit: str = "bytes a task",
     title: str = "Accuracy against storage",
 ) -> Figure:
-    """Accuracy against storage, from ``(name, bytes, accuracy, published accuracy or None)``."""
+    """Plot accuracy against storage, from ``(name, bytes, accuracy, published accuracy or None)``."""
     names = [point[0] for point in points]
     figure, axes = style.new_axes(4 + style.legend_height([*names, ""]), title, unit, "final accuracy (%)")
     powers = [math.log10(size) for _, size, _, _ in points if size > 0]

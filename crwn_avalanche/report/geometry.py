@@ -20,7 +20,7 @@ _BINS_A_BAR = 40
 
 
 def similarity_figure(similarity: Similarity, by: str = "task") -> Figure:
-    """The two histograms of ``task_similarity``, or with ``by="class"`` of ``class_similarity``."""
+    """Draw the two histograms of ``task_similarity``, or with ``by="class"`` of ``class_similarity``."""
     title = f"Separation by {by}: {similarity.separation:.3f}"
     figure, axes = style.new_axes(3.8, title, "cosine between two representations", "share of pairs (%)")
     edges = similarity.edges[::_BINS_A_BAR]
@@ -38,7 +38,7 @@ def similarity_figure(similarity: Similarity, by: str = "task") -> Figure:
 def context_matrix_figure(
     matrix: ContextMatrix, title: str = "Cosine between task vectors", *, stretch: bool = False
 ) -> Figure:
-    """Red is alike, white unrelated and blue opposite.
+    """Draw the cosines between tasks: red is alike, white unrelated and blue opposite.
 
     The colours run from -1 to 1. With ``stretch`` they end at the strongest pair and leave out the diagonal,
     which shows a faint pattern too.
@@ -53,7 +53,7 @@ def context_matrix_figure(
 
 
 def task_map_figure(chart: TaskMap) -> Figure:
-    """A point for each task, from dark to light in the order of learning."""
+    """Draw a point for each task, from dark to light in the order of learning."""
     x, y = (f"axis {n} ({share:.0%} of the spread)" for n, share in enumerate(chart.explained, 1))
     figure, axes = style.new_axes(4.6, "Map of the tasks", x, y)
     colours = colormaps["viridis"](np.linspace(0, 0.95, len(chart.points)))
@@ -72,7 +72,7 @@ def task_map_figure(chart: TaskMap) -> Figure:
 
 
 def tree_figure(tree: Phylogeny) -> Figure:
-    """The dendrogram, with its leaves in the order of the sorted matrix."""
+    """Draw the dendrogram, with its leaves in the order of the sorted matrix."""
     count = len(tree.order)
     figure, axes = style.new_axes(
         float(np.clip(1.2 + 0.42 * count, 2.6, 4.6 if count < 24 else 6.2)), "Tree of the tasks"
@@ -100,7 +100,7 @@ def tree_figure(tree: Phylogeny) -> Figure:
 
 
 def reconstruction_figure(result: Reconstruction, rows: Sequence[int], classes: dict[int, str]) -> Figure:
-    """A column for each of ``classes`` (number: name) on each task in ``rows``, and a row a version."""
+    """Draw each version of the reconstructions of ``classes`` (number: name) on the tasks in ``rows``."""
     shown = _versions(result)
     columns = [(row, target) for target in classes for row in rows]
     room = 54 // len(columns) - 1
@@ -113,7 +113,7 @@ def reconstruction_figure(result: Reconstruction, rows: Sequence[int], classes: 
 
 
 def all_classes_figure(result: Reconstruction, rows: Sequence[int], classes: dict[int, str]) -> Figure:
-    """A row for each task and a column for each class, with the noise removed if there was data for that."""
+    """Draw reconstructions by task (rows) and class (columns), denoised if there was data for that."""
     images = _versions(result).get("noise\nremoved", result.paper)
     title = "By task and class, " + ("the paper's way" if result.denoised is None else "noise removed")
     grid = [[images[row, target] for target in classes] for row in rows]
@@ -136,7 +136,7 @@ def is_image(shape: Sequence[int]) -> bool:
 def _mosaic(
     grid: Sequence[Sequence[np.ndarray]], rows: list[str], columns: list[str], title: str, turn: bool = False
 ) -> Figure:
-    """All tiles as one image: an axes for each would take seconds to lay out."""
+    """Draw all tiles as one image, since an axes for each would take seconds to lay out."""
     tiles = np.array([[_tile(image) for image in row] for row in grid])
     height, width = tiles.shape[2:4]
     canvas = tiles.transpose(0, 2, 1, 3, 4).reshape(len(rows) * height, len(columns) * width, 3)
@@ -157,7 +157,7 @@ def _name_tiles(axes: Axes, rows: list[str], columns: list[str], height: int, wi
 
 
 def _tile(image: np.ndarray) -> np.ndarray:
-    """``(height, width, 3)`` with a white rim. Its few most extreme values do not set its contrast."""
+    """Return an image as ``(height, width, 3)`` with a white rim, and a contrast that ignores outliers."""
     image = image.reshape(-1, *image.shape[-2:])
     image = image if len(image) == 3 else image.mean(0, keepdims=True).repeat(3, 0)
     colours = np.full((*image.shape[1:], 3), 0.92)

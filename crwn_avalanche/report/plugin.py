@@ -1,4 +1,4 @@
-"""The geometry of tasks in TensorBoard, from an Avalanche strategy."""
+"""An Avalanche plugin that sends the geometry of tasks to TensorBoard."""
 
 import time
 from pathlib import Path

@@ -44,6 +44,38 @@ def test_bad_input_leaves_the_model_as_it_was(monkeypatch, deferred, model, posi
     assert same_state(module.model, untouched.model)
 
 
+def two_benchmarks(**options):
+    draws, y = torch.Generator().manual_seed(0), torch.arange(40) % 6
+    first, second = (torch.rand(40, 1, 5, 5, generator=draws) for _ in range(2))
+    return crwn.DatasetTasks([(first, y)]), crwn.DatasetTasks([(second, y)], **options)
+
+
+@pytest.mark.parametrize("resumed", [False, True], ids=["in memory", "from a checkpoint"])
+@pytest.mark.parametrize(("options", "cause"), [({}, "from other data"), ({"mean": 0.9, "std": 3}, "std")])
+def test_other_data_under_a_learned_label_is_refused(tmp_path, resumed, options, cause):
+    (first, second), module = two_benchmarks(**options), small_module(crwn.FlyNet((1, 5, 5), 6))
+    fit_stream(module, StreamDataModule(first), **BARE).save_checkpoint(file := tmp_path / "a.ckpt")
+    module, start = (small_module(crwn.FlyNet((1, 5, 5), 6)), file) if resumed else (module, None)
+    before = copy.deepcopy(module.model)
+    with pytest.raises(CRWNError, match=cause):
+        Trainer(max_epochs=3, **BARE).fit(module, StreamDataModule(second), ckpt_path=start)
+    assert same_state(module.model, before) and module.model.metadata == before.metadata
+    if options:
+        with pytest.raises(CRWNError, match=cause):
+            Trainer(**BARE).test(module, StreamDataModule(second), ckpt_path=start)
+    Trainer(max_epochs=3, **BARE).fit(module, StreamDataModule(first), ckpt_path=start)
+    assert not same_state(module.model, before)
+
+
+def test_a_task_takes_more_data_if_asked_to():
+    module = crwn.CRWNModule(crwn.FlyNet((1, 5, 5), 6), recipe={"steps": 2}, extend_tasks=True)
+    states = []
+    for benchmark in two_benchmarks():
+        fit_stream(module, StreamDataModule(benchmark), **BARE)
+        states.append(copy.deepcopy(module.model))
+    assert module.model.task_labels == [0] and not same_state(*states)
+
+
 def test_true_half_precision_is_refused_before_any_weight_is_rounded():
     module = small_module()
     with pytest.raises(CRWNError, match="16-true"):

@@ -58,6 +58,7 @@ def test_the_tuner_leaves_nothing_behind_but_its_result(make, tool, tmp_path):
             tuned, data, num_training=20, min_lr=1e-30, max_lr=1e30, early_stop_threshold=None
         )
         assert tuned.recipe.lr == found.suggestion() != untuned.lr
+        assert tuned.hparams.recipe["lr"] == tuned.hparams_initial.recipe["lr"] == tuned.lr
         tuned.lr = untuned.lr = 0.003
     else:
         size = Tuner(trainer).scale_batch_size(tuned, datamodule=data, steps_per_trial=1, init_val=16)

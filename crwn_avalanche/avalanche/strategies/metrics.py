@@ -15,7 +15,7 @@ from crwn_avalanche.training.accuracy import AccuracyMatrix, Peaks, mean_of_all
 
 
 @dataclasses.dataclass
-class _Sums:
+class _Totals:
     """Running sums over the batches of one test experience. ``parts`` comes from ``SharedTests.parts``."""
 
     parts: int | None = None
@@ -75,8 +75,8 @@ class TaskMetrics(PluginMetric[dict[str, Any]]):
         self._peaks = Peaks()
         self._training = False
         self._losses: dict[int, float | None] = {}
-        self._sums = _Sums()
-        self._since_step: dict[int, _Sums] = {}  # evaluations during training, since the latest step
+        self._sums = _Totals()
+        self._since_step: dict[int, _Totals] = {}  # evaluations during training, since the latest step
         self._tallies: dict[int, Tally] = {}
         # What the latest evaluation measured, unless tasks share its data.
         self._scores: dict[int, Score] = {}
@@ -166,14 +166,14 @@ class TaskMetrics(PluginMetric[dict[str, Any]]):
         values = [
             value
             for position, score in reused.items()
-            for value in self._record(position, _Sums(None, score.correct, score.loss, score.count))
+            for value in self._record(position, _Totals(None, score.correct, score.loss, score.count))
         ]
         self._scores = {}
         return values
 
     def before_eval_exp(self, strategy: SupervisedTemplate) -> None:
         if (piece := piece_of(strategy.experience)) is None or piece.first:
-            self._sums = _Sums(self._shared.parts(whole_of(strategy.experience).origin_stream))
+            self._sums = _Totals(self._shared.parts(whole_of(strategy.experience).origin_stream))
 
     def after_eval_iteration(self, strategy: SupervisedTemplate) -> None:
         sums, size = self._sums, len(strategy.mb_y)
@@ -189,7 +189,7 @@ class TaskMetrics(PluginMetric[dict[str, Any]]):
         experience, whole = strategy.experience, whole_of(strategy.experience)
         if whole is not experience and self._sums.count != len(whole.dataset):
             return []  # more of its pieces are to come
-        sums, self._sums = self._sums, _Sums()
+        sums, self._sums = self._sums, _Totals()
         if self.stream not in (experience.origin_stream.name, whole.origin_stream.name):
             return []
         if self._training:
@@ -197,7 +197,7 @@ class TaskMetrics(PluginMetric[dict[str, Any]]):
             return []
         return self._record(whole.current_experience, sums)
 
-    def _record(self, position: int, sums: _Sums) -> list[MetricValue]:
+    def _record(self, position: int, sums: _Totals) -> list[MetricValue]:
         scores = {position: (int(sums.correct), sums.count)}
         losses: dict[int, float | None] = {position: float(sums.loss) / sums.count}
         if sums.parts:
@@ -214,7 +214,7 @@ class TaskMetrics(PluginMetric[dict[str, Any]]):
             )
         return self._values({f"accuracy/task_{task:03}": value for task, value in accuracies.items()})
 
-    def _shared_scores(self, position: int, sums: _Sums) -> dict[int, tuple[int, int]]:
+    def _shared_scores(self, position: int, sums: _Totals) -> dict[int, tuple[int, int]]:
         """Return the right answers and the examples of each learned task, once all test data has been seen."""
         self._tallies[position] = sums.tally
         if len(self._tallies) != sums.parts:

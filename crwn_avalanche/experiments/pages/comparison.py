@@ -1,4 +1,4 @@
-"""The page of a comparison."""
+"""Building the report of a comparison."""
 
 import contextlib
 import re
@@ -98,7 +98,7 @@ def _accuracy(rows: list[Row], gallery: Gallery) -> Section:
 
 
 def _stable(first: analysis.ContextMatrix, others: list[Path]) -> str:
-    """A sentence on the joins that the trees of all seeds have."""
+    """Return a sentence on the joins that the trees of all seeds have."""
     matrices = [first]
     for folder in others:
         with contextlib.suppress(NotApplicable):

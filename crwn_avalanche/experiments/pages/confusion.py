@@ -1,4 +1,4 @@
-"""Which classes a class-incremental run mistakes for each other at its end."""
+"""Figures of the classes that a class-incremental run confuses at its end."""
 
 import dataclasses
 from collections import Counter
@@ -20,7 +20,7 @@ _TITLE = "Classes"
 
 @dataclasses.dataclass
 class Confusion:
-    """Test images by the names of their true and their predicted class, summed over some runs.
+    """A confusion matrix by the names of the classes, summed over some runs.
 
     Attributes:
         counts: How many images each pair ``(true, predicted)`` has.
@@ -46,11 +46,11 @@ class Confusion:
         return summed
 
     def share(self, true: str, predicted: str) -> float:
-        """Of the images of ``true``. NaN if there are none."""
+        """Return the share of the images of ``true`` that were taken for ``predicted``; NaN if it has none."""
         return self.counts[true, predicted] / self.sizes[true] if self.sizes[true] else np.nan
 
     def mistakes(self) -> list[tuple[str, str]]:
-        """The pairs that occur, from the largest share of the true class to the smallest."""
+        """Return the confused pairs, from the largest share of the true class to the smallest."""
         return sorted((pair for pair in self.counts if pair[0] != pair[1]), key=lambda p: -self.share(*p))
 
 
@@ -131,7 +131,7 @@ def _hardest_card(confusion: Confusion, gallery: Gallery) -> Card:
 def bars_figure(
     values: Sequence[float], labels: Sequence[str], title: str, unit: str, end: float | None = None
 ) -> Figure:
-    """Horizontal bars from the top down, on an axis that runs to ``end``. The labels must be short already."""
+    """Draw horizontal bars from the top down, on an axis up to ``end``. The labels must be short already."""
     figure, axes = style.new_axes(1.3 + 0.22 * len(values), title, unit)
     bars = axes.barh(range(len(values)), values, height=0.72, color=style.BLUE)
     axes.bar_label(bars, fmt="{:.0f}" if max(values) >= 10 else "{:.1f}", padding=3, size=9, color=style.INK)
@@ -144,7 +144,7 @@ def bars_figure(
 def pairs_by_method_figure(
     percent: np.ndarray, pairs: Sequence[tuple[str, str]], methods: Sequence[str]
 ) -> Figure:
-    """A row for each pair of classes and a column for each method."""
+    """Draw a heat map with a row for each pair of classes and a column for each method."""
     figure, axes = style.new_axes(2.2 + 0.22 * len(pairs), "Most confused classes (% of the true class)")
     labels = [_arrow(pair) for pair in pairs]
     draw_matrix(

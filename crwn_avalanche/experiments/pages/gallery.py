@@ -53,7 +53,7 @@ class Tile(NamedTuple):
 
 @dataclasses.dataclass
 class Page:
-    """A run has ``tiles``; a comparison has a ``table``, and a page of each method as its ``parts``."""
+    """A report's content. A run has ``tiles``; a comparison has a ``table``, and each method's page in ``parts``."""
 
     title: str
     subtitle: str

@@ -1,4 +1,4 @@
-"""The paper's four experiments as sections of a page."""
+"""Building a report's sections on the geometry of tasks, which are the paper's four experiments."""
 
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -17,7 +17,7 @@ from crwn_avalanche.models.base import ContinualModel
 from crwn_avalanche.report import choices, geometry
 
 
-def experiments(run: StoredRun, gallery: Gallery) -> list[Section]:
+def geometry_sections(run: StoredRun, gallery: Gallery) -> list[Section]:
     contexts = Section(
         "Contexts",
         "Each task has learned one vector: its context, or another method's masks or factors. "

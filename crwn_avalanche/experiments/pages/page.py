@@ -1,4 +1,4 @@
-"""``crwn report``: one HTML page that needs no other file."""
+"""Writing a report as one HTML page that needs no other file."""
 
 from pathlib import Path
 
@@ -32,7 +32,7 @@ def write_report(folder: str | Path) -> Path:
 
 
 def write_page(folder: Path, model: ContinualModel | None = None, data: TaskStream | None = None) -> Path:
-    """``write_report``, for a run whose model and data may be in memory already."""
+    """Write a report, from the run's model and data if they are in memory already."""
     is_comparison = (folder / "comparison.json").is_file()
     if not is_comparison and not (folder / "results.json").is_file():
         found = "has neither results.json nor comparison.json" if folder.is_dir() else "is not a folder"

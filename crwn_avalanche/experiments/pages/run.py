@@ -1,4 +1,4 @@
-"""The page of one run."""
+"""Building the report of one run."""
 
 import itertools
 from collections.abc import Iterator, Mapping, Sequence
@@ -11,7 +11,7 @@ from crwn_avalanche.experiments.compare.comparison import Row
 from crwn_avalanche.experiments.compare.conditions import ASPECTS, described
 from crwn_avalanche.experiments.pages import confusion
 from crwn_avalanche.experiments.pages.gallery import Card, Gallery, Page, Section, Tile
-from crwn_avalanche.experiments.pages.geometry import experiments
+from crwn_avalanche.experiments.pages.geometry import geometry_sections
 from crwn_avalanche.experiments.pages.stored_run import StoredRun
 from crwn_avalanche.report import figures
 
@@ -32,7 +32,7 @@ _COSTS = {
 
 
 def run_page(run: StoredRun, gallery: Gallery, *, alone: bool = True) -> Page:
-    """Unless ``alone``, the page is part of a comparison, which has the curves and costs of all runs."""
+    """Build a run's page. Unless ``alone``, it is part of a comparison, which has the curves and costs of all."""
     results, data = run.results, run.results["data"]
     accuracy, by_class = Section("Accuracy"), results.get("scenario") == "class"
     if alone:
@@ -45,7 +45,7 @@ def run_page(run: StoredRun, gallery: Gallery, *, alone: bool = True) -> Page:
         accuracy.cards += _by_task(run, gallery)
     sections = [accuracy, *([confusion.run_section(results, gallery)] if by_class else [])]
     if alone or has_geometry(results):
-        sections += experiments(run, gallery)
+        sections += geometry_sections(run, gallery)
     tasks = len(results["task_names"])
     cautions = []
     if not results["complete"]:
@@ -66,7 +66,7 @@ def run_page(run: StoredRun, gallery: Gallery, *, alone: bool = True) -> Page:
 
 
 def has_geometry(results: Mapping[str, Any]) -> bool:
-    """False for a class-incremental model without a state for each task, which a comparison need not load."""
+    """Return whether the model may have a geometry to draw: in the class scenario, only with a state per task."""
     return results.get("scenario") != "class" or bool(results.get("bytes_per_task"))
 
 
@@ -80,7 +80,7 @@ def seen_accuracy(results: Mapping[str, Any]) -> np.ndarray:
 
 
 def cost_cards(key: str, rows: Sequence[Row], gallery: Gallery, more: str = "") -> list[Card]:
-    """Final accuracy against ``bytes_per_task`` or ``memory_bytes``, if any row has both."""
+    """Plot final accuracy against ``bytes_per_task`` or ``memory_bytes``, if any row has both."""
     name, title, unit, meaning = _COSTS[key]
     points = [
         (row.name, size, accuracy, published(row.runs[0]))
@@ -95,7 +95,7 @@ def cost_cards(key: str, rows: Sequence[Row], gallery: Gallery, more: str = "") 
 
 
 def classes_cards(rows: Sequence[Row], gallery: Gallery) -> list[Card]:
-    """Accuracy against the classes seen, if any row is class-incremental."""
+    """Plot accuracy against the classes seen, if any row is class-incremental."""
     rows = [row for row in rows if all(run.get("scenario") == "class" for run in row.runs)]
     rows = [row for row in rows if row.runs[0]["accuracy_matrix"]]
     if not rows:

@@ -1,4 +1,4 @@
-"""What a report reads of a run. A model or data that is gone is a reason on the page, not an error."""
+"""Reading a run's results, model and data for its report."""
 
 import warnings
 from pathlib import Path
@@ -15,7 +15,7 @@ from crwn_avalanche.storage.model import load
 
 
 class StoredRun:
-    """The model and the data are read when they are first needed, and raise ``NotApplicable`` if gone."""
+    """A run's folder. Its model and data are read on first use, and raise ``NotApplicable`` if they are gone."""
 
     def __init__(
         self, folder: Path, model: ContinualModel | None = None, data: TaskStream | None = None
