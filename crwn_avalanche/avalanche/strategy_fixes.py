@@ -89,5 +89,5 @@ def fixed_bases(cls: type) -> tuple[type, ...]:
         if base.__module__.startswith("avalanche.") and base.__name__ in _REFUSED:
             raise CRWNError(f"{base.__name__} cannot run here: {_REFUSED[base.__name__]}")
         if base in _FIXED:
-            return (_FIXED[base],) if base is cls else (cls, _MENDED[base])
+            return (_FIXED[base],) if base is cls else (cls, _FIXED[base])
     return (cls,)
