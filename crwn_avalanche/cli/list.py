@@ -16,7 +16,7 @@ _NOT_FOR_CONFIGS = (
 
 def execute(args: Namespace) -> None:
     from crwn_avalanche.data.sources.named import NAMES
-    from crwn_avalanche.experiments.config.sections import choices
+    from crwn_avalanche.experiments.config.names import choices
 
     for title, names in {
         "configs": shipped_names(),

@@ -19,7 +19,25 @@ from crwn_avalanche.models.recipe import Recipe
 from crwn_avalanche.models.tasks import TaskModule, TaskState, task_key, task_of_key
 
 
-class ContinualModel(TaskModule):
+class _RecordsArguments(TaskModule):
+    """Keeps what a constructor was given as ``arguments``.
+
+    It is a class of its own because jsonargparse takes the keys of a class that defines ``__new__`` from that.
+    """
+
+    def __new__(cls, *args: Any, **kwargs: Any) -> Any:
+        model = super().__new__(cls)
+        bound = inspect.signature(cls.__init__).bind_partial(model, *args, **kwargs)
+        bound.apply_defaults()
+        arguments: dict[str, Any] = {}
+        for name, value in list(bound.arguments.items())[1:]:
+            collects = bound.signature.parameters[name].kind is inspect.Parameter.VAR_KEYWORD
+            arguments.update(value if collects else {name: value})
+        model.__dict__["arguments"] = arguments
+        return model
+
+
+class ContinualModel(_RecordsArguments):
     """A classifier with a state for each task. A method implements ``make_task`` and ``forward_task``.
 
     Fixed matrices are buffers drawn from ``self.generator(...)``. Parameters outside ``tasks`` are shared
@@ -56,17 +74,6 @@ class ContinualModel(TaskModule):
     costly_encoding: bool = False
     default_recipe: Recipe = Recipe()
     arguments: dict[str, Any]
-
-    def __new__(cls, *args: Any, **kwargs: Any) -> Any:
-        model = super().__new__(cls)
-        bound = inspect.signature(cls.__init__).bind_partial(model, *args, **kwargs)
-        bound.apply_defaults()
-        arguments: dict[str, Any] = {}
-        for name, value in list(bound.arguments.items())[1:]:
-            collects = bound.signature.parameters[name].kind is inspect.Parameter.VAR_KEYWORD
-            arguments.update(value if collects else {name: value})
-        model.__dict__["arguments"] = arguments
-        return model
 
     def __init__(
         self,

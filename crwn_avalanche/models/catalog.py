@@ -56,7 +56,7 @@ class TaskCatalog:
     # The scenario that binds training and evaluation. None is the rule of format 1: every output may answer.
     scenario: str | None = _entry("scenario")
     # The scenario that the model's results amount to, also where none binds it.
-    protocol: str | None = _entry("protocol")
+    effective_scenario: str | None = _entry("protocol")
     # Whether a network that all tasks share has a last layer for each.
     heads: bool | None = _entry("heads")
 

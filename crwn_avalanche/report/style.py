@@ -47,20 +47,20 @@ def new_axes(height: float, title: str, x: str = "", y: str = "") -> tuple[Figur
 
 
 def series_style(number: int) -> dict[str, Any]:
-    """Colour and marker together tell 70 series apart."""
+    """Return a colour and a marker, which together tell 70 series apart."""
     return {"color": _COLOURS[number % len(_COLOURS)], "marker": _MARKERS[number % len(_MARKERS)]}
 
 
 @functools.cache
 def literal() -> dict[str, Any]:
-    """Text properties for what users wrote: ``$`` starts no formula, and other scripts find a font."""
+    """Return text properties for what users wrote: ``$`` starts no formula, and other scripts find a font."""
     installed = {font.name for font in fontManager.ttflist}
     family = ["DejaVu Sans", *(name for name in _WIDER_FONTS if name in installed)]
     return {"parse_math": False, "usetex": False, "fontfamily": family}
 
 
 def breadth(text: str) -> float:
-    """About how many lower-case letters would fill the same room."""
+    """Return about how many lower-case letters would fill the same room."""
     wide = sum(letter in "MWmw@%<>=+#" or unicodedata.east_asian_width(letter) in "WF" for letter in text)
     return len(text) + 0.7 * wide + 0.2 * sum(map(str.isupper, text))
 
@@ -70,7 +70,7 @@ def one_line(text: str) -> str:
 
 
 def shorten(name: str, longest: int = _LONGEST_NAME) -> str:
-    """One line that fits a figure. The middle goes, since names tend to differ at their ends."""
+    """Shorten a name to one line. The middle goes, since names tend to differ at their ends."""
     text = name = one_line(name)
     half = min(len(name), longest) // 2
     while breadth(text) > longest and half >= 0:
@@ -89,7 +89,7 @@ def name_ticks(axis: Axis, names: Sequence[str], room: int = 18) -> None:
 
 
 def legend_height(names: Sequence[str]) -> float:
-    """The inches that ``legend_below`` takes."""
+    """Return the inches that ``legend_below`` takes."""
     return 0.2 * math.ceil(len(names) / _columns(names))
 
 
@@ -144,7 +144,7 @@ def label_points(figure: Figure, axes: Axes, points: np.ndarray, names: Sequence
 
 
 def _places(point: np.ndarray, outward: np.ndarray, size: np.ndarray) -> Iterator[tuple[Any, Bbox, bool]]:
-    """Boxes of this size round a point, in pixels: where each touches, and whether it needs a line."""
+    """Yield boxes of this size round a point, in pixels: where each touches, and whether it needs a line."""
     sides = [np.array([x, y]) for x in (1, 0, -1) for y in (1, 0, -1) if x or y]
     sides.sort(key=lambda side: -(outward @ side) / math.hypot(*side))
     for distance, choices in (7, sides[:3]), (7, sides[:2:-1]), (20, sides), (36, sides):
@@ -154,7 +154,7 @@ def _places(point: np.ndarray, outward: np.ndarray, size: np.ndarray) -> Iterato
 
 
 def render(figure: Figure, kind: str) -> bytes:
-    """The figure as ``png`` or ``pdf``, without a date, so that the same figure gives the same bytes."""
+    """Return the figure as ``png`` or ``pdf``, without a date, so that the same figure gives the same bytes."""
     buffer = io.BytesIO()
     with _quiet_fonts():
         _settle(figure)
@@ -163,7 +163,7 @@ def render(figure: Figure, kind: str) -> bytes:
 
 
 def to_pixels(figure: Figure) -> np.ndarray:
-    """The figure as ``(3, height, width)`` bytes for ``SummaryWriter.add_image``."""
+    """Return the figure as ``(3, height, width)`` bytes for ``SummaryWriter.add_image``."""
     canvas = FigureCanvasAgg(figure)
     with _quiet_fonts():
         canvas.draw()
@@ -180,7 +180,7 @@ def _settle(figure: Figure) -> None:
 
 @contextmanager
 def _quiet_fonts() -> Iterator[None]:
-    """matplotlib warns once for every letter that no font has, at every drawing."""
+    """Silence matplotlib's warning for each letter that no font has, which it repeats at every drawing."""
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", message="Glyph .* missing")
         yield

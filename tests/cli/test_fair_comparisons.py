@@ -1,4 +1,4 @@
-"""What a run records of its protocol, and what a comparison and a report make of it."""
+"""What a run records of its conditions, and what a comparison and a report make of it."""
 
 import csv
 import json

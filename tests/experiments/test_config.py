@@ -7,7 +7,7 @@ import pytest
 from networks import timm_folder
 from typing_extensions import TypedDict, Unpack
 
-from crwn_avalanche import MLP, CRWNError
+from crwn_avalanche import MLP, ContinualModel, CRWNError
 from crwn_avalanche.experiments.config.arguments import checked
 from crwn_avalanche.experiments.config.config import SHIPPED, find_configs, read_config, shipped_names
 from crwn_avalanche.experiments.config.sections import complete
@@ -83,6 +83,19 @@ def test_keyword_arguments_that_are_passed_on_are_keys(tmp_path, monkeypatch):
     assert read(tmp_path, "model: mine.Unpacking", **{"model.colour": "7"})["model"]["colour"] == "7"
     model = read(tmp_path, "model: mine.Passing", **{"model.width": "8"})["model"]
     assert (model["rank"], model["width"], "depth" in model) == (2, 8, False)
+
+
+class Own(ContinualModel):
+    def __init__(self, input_shape=(1, 28, 28), num_classes=10, *, rank: int = 8, seed=0, **options):
+        super().__init__(input_shape, num_classes, seed=seed, **options)
+
+
+def test_a_method_of_the_users_takes_the_backbones_keys(tmp_path, monkeypatch):
+    monkeypatch.setitem(sys.modules, "mine", sys.modules[__name__])
+    model = read(tmp_path, "model: {name: mine.Own, backbone: timm/net}", **{"model.backbone_size": "32"})[
+        "model"
+    ]
+    assert (model["rank"], model["backbone"], model["backbone_size"]) == (8, "timm/net", 32)
 
 
 def test_a_folder_joins_the_path_only_for_a_module_that_the_config_names(tmp_path, monkeypatch):

@@ -42,7 +42,7 @@ def settle_scenario(
             raise CRWNError(f"the scenario is {asked}, but {holder} the scenario {other}")
         asked = asked or own
     outline, infers = _outline(benchmark, experience.origin_stream), infers or model.router is not None
-    if outline is _UNKNOWN and model.tasks and catalog.protocol and (catalog.scenario or not asked):
+    if outline is _UNKNOWN and model.tasks and catalog.effective_scenario and (catalog.scenario or not asked):
         return
     if not model.tasks or (asked and not catalog.scenario):
         catalog.scenario, catalog.heads = None, False
@@ -54,7 +54,9 @@ def settle_scenario(
         if catalog.scenario == "task" and outline.overlap and not model.needs_task_labels:
             catalog.heads = model.can_have_heads
     given = model.needs_task_labels and outline.labelled and not infers
-    catalog.protocol = catalog.scenario or ("task" if given else "class" if outline.differ else "domain")
+    catalog.effective_scenario = catalog.scenario or (
+        "task" if given else "class" if outline.differ else "domain"
+    )
 
 
 def _check(model: ContinualModel, scenario: str, outline: _Outline, infers: bool) -> None:

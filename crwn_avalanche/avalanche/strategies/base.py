@@ -212,7 +212,7 @@ class ContinualStrategy(Learner):
     @property
     def scenario(self) -> str | None:
         """``task``, ``domain`` or ``class``: what the results amount to. None before the first experience."""
-        return vars(self).get("scenario", self.model.catalog.protocol)
+        return vars(self).get("scenario", self.model.catalog.effective_scenario)
 
     @scenario.setter
     def scenario(self, value: Any) -> None:

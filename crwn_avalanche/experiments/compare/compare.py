@@ -18,10 +18,11 @@ from crwn_avalanche.experiments.compare.entries import Entries
 from crwn_avalanche.experiments.config.config import Config, write_config
 from crwn_avalanche.experiments.config.sections import complete
 from crwn_avalanche.experiments.jobs.pool import Job, Pool, takes_any_device
+from crwn_avalanche.experiments.run.experiment import OtherExperiment
 from crwn_avalanche.experiments.run.folder import check_free, clear, locked
 from crwn_avalanche.experiments.run.outputs import inside, own_outputs, write_outputs
 from crwn_avalanche.experiments.run.results import learned_from, read_results
-from crwn_avalanche.experiments.run.runner import OtherExperiment, Run
+from crwn_avalanche.experiments.run.runner import Run
 from crwn_avalanche.experiments.terminal import print_table, say
 from crwn_avalanche.experiments.tune.spaces import space_of
 

@@ -14,7 +14,7 @@ from jsonargparse import ArgumentError, ArgumentParser
 
 from crwn_avalanche._utils.errors import CRWNError, suggest
 from crwn_avalanche._utils.paths import user_path
-from crwn_avalanche.experiments.config.signatures import Parameter, parameters_of  # noqa: F401
+from crwn_avalanche.experiments.config.signatures import Parameter
 from crwn_avalanche.experiments.config.yaml_file import parse_yaml
 
 _WORDS = {

@@ -10,7 +10,6 @@ from crwn_avalanche.avalanche.strategies.base import ContinualStrategy
 from crwn_avalanche.data.options import BACKBONE_SIDE
 from crwn_avalanche.experiments.config.arguments import checked
 from crwn_avalanche.experiments.config.config import SECTIONS, Config
-from crwn_avalanche.experiments.config.names import choices as choices
 from crwn_avalanche.experiments.config.names import find, named
 from crwn_avalanche.experiments.config.own_code import code_digest
 from crwn_avalanche.experiments.config.signatures import parameters_of

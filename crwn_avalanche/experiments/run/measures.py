@@ -92,16 +92,12 @@ def results_of(run: Experiment, strategy: Any, progress: Progress, complete: boo
     }
 
 
-def final_accuracy(run: Experiment, measured: dict[str, Any]) -> float | None:
-    return measured["final_accuracy"]
-
-
 def _conditions(run: Experiment, strategy: Any, progress: Progress) -> dict[str, Any]:
     """Return what must be alike for two runs to be compared fairly."""
     data = run.benchmark.data
     seen = itertools.accumulate(classes_of(data.train), operator.or_)
     return {
-        "scenario": run.model.catalog.protocol,
+        "scenario": run.model.catalog.effective_scenario,
         "scenario_enforced": run.model.catalog.scenario is not None,
         "class_order": None if data.class_order is None else list(data.class_order),
         "classes_seen": [len(so_far) for so_far in seen],

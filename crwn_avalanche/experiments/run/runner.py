@@ -15,7 +15,6 @@ from crwn_avalanche.experiments.run import build
 from crwn_avalanche.experiments.run.confusion import ConfusionCounter
 from crwn_avalanche.experiments.run.events import EventLog
 from crwn_avalanche.experiments.run.experiment import Experiment
-from crwn_avalanche.experiments.run.experiment import OtherExperiment as OtherExperiment
 from crwn_avalanche.experiments.run.folder import check_free, clear, holds_run, locked
 from crwn_avalanche.experiments.run.measures import Progress, results_of
 from crwn_avalanche.experiments.run.outputs import own_outputs
@@ -173,7 +172,7 @@ class Run(Experiment):
                 )
                 return []
             progress.evaluations += len(tasks)
-            if self.model.catalog.protocol != "class":
+            if self.model.catalog.effective_scenario != "class":
                 return self._scores.evaluate_afresh(tasks)
             self.strategy.plugins.append(confusion := ConfusionCounter())
             faults = self._scores.evaluate_afresh(tasks)

@@ -6,12 +6,14 @@ from collections.abc import Collection
 from typing import Any
 
 from crwn_avalanche._utils.errors import CRWNError
-from crwn_avalanche.experiments.config.arguments import Location, parameters_of
+from crwn_avalanche.experiments.config.arguments import Location
 from crwn_avalanche.experiments.config.config import SECTIONS, Config, value_of
-from crwn_avalanche.experiments.config.sections import complete, named
+from crwn_avalanche.experiments.config.names import named
+from crwn_avalanche.experiments.config.sections import complete
+from crwn_avalanche.experiments.config.signatures import parameters_of
 from crwn_avalanche.experiments.config.space import Space
 from crwn_avalanche.experiments.run import build
-from crwn_avalanche.experiments.run.runner import Run
+from crwn_avalanche.experiments.run.experiment import Experiment
 from crwn_avalanche.experiments.tune.spaces import space_of
 
 _VALIDATION_SIZE = 0.1
@@ -52,7 +54,7 @@ def for_trials(config: Config, tasks: int | None) -> Config:
 
 def plan(config: Config, held: Collection[str]) -> Plan:
     """Build the config's data and model, and describe its search, without the keys that are ``held``."""
-    run = Run(config)
+    run = Experiment(config)
     space, data = space_of(config, run.config, held), run.benchmark.data
     experiment = {
         key: _without_paths(value)
@@ -80,7 +82,7 @@ def run_trial(config: Config, bars: dict[int, float], measure: str, code: dict[s
 
     ``measure`` and ``code`` are those of the search.
     """
-    start, run = time.perf_counter(), Run(config)
+    start, run = time.perf_counter(), Experiment(config)
     if edited := [name for name, digest in code.items() if run.code.get(name, digest) != digest]:
         raise CRWNError(f"the code of {', '.join(edited)} is not what the search began with")
     strategy = build.build_strategy(run.config, run.model)
@@ -91,7 +93,7 @@ def run_trial(config: Config, bars: dict[int, float], measure: str, code: dict[s
         strategy.train(run.benchmark.train_stream[learned - 1])
         if learned in checks(run.tasks):
             strategy.eval(run.benchmark.streams["valid"][:learned])
-            by_task = measure == "mean_unless_class" and run.model.catalog.protocol != "class"
+            by_task = measure == "mean_unless_class" and run.model.catalog.effective_scenario != "class"
             if (score := metrics.result()["mean_accuracy" if by_task else "final_accuracy"]) is None:
                 raise CRWNError("the validation data does not cover every task")
             scores.append([learned, score])

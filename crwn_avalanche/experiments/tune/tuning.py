@@ -12,9 +12,9 @@ from crwn_avalanche.experiments.config.config import Config, config_text, with_v
 from crwn_avalanche.experiments.config.sections import complete, former_keys
 from crwn_avalanche.experiments.config.space import Range, plain_space
 from crwn_avalanche.experiments.jobs.pool import Job, Pool
+from crwn_avalanche.experiments.run.experiment import OtherExperiment
 from crwn_avalanche.experiments.run.folder import check_free, locked
 from crwn_avalanche.experiments.run.outputs import own_outputs, write_outputs
-from crwn_avalanche.experiments.run.runner import OtherExperiment
 from crwn_avalanche.experiments.terminal import print_table, say
 from crwn_avalanche.experiments.tune import sampling
 from crwn_avalanche.experiments.tune import search as stored
