@@ -5,12 +5,11 @@ import re
 from collections.abc import Iterator
 from pathlib import Path
 
-import filelock
-
 from crwn_avalanche._utils.errors import CRWNError
 from crwn_avalanche.experiments.config.config import SECTIONS, Config
 from crwn_avalanche.experiments.config.yaml_file import read_yaml
 from crwn_avalanche.experiments.run.outputs import inside, own_outputs
+from crwn_avalanche.storage.lock import write_lock
 
 EVENTS_SUFFIX = ".crwn"
 _FILES = ("config.yaml", "results.json", "accuracy.csv", "comparison.json", "search.json")
@@ -94,17 +93,10 @@ def clear(folder: Path) -> None:
 
 @contextlib.contextmanager
 def locked(folder: Path) -> Iterator[None]:
-    """The right to write ``folder``. The system frees the lock when its process ends, however that happens."""
+    """Hold the right to write a run's folder, none of whose files may lead elsewhere."""
     for name in (*_FILES, "checkpoint/tensors", "tensorboard"):
         inside(folder, name)
     _own_files(folder)
-    try:
-        str(folder).encode()  # TensorBoard cannot write where this fails
-        folder.mkdir(parents=True, exist_ok=True)
-        lock = filelock.FileLock(inside(folder, ".lock"), timeout=0).acquire()
-    except filelock.Timeout:
-        raise CRWNError(f"another run is writing {folder}: wait for it, or choose another --out") from None
-    except OSError as error:
-        raise CRWNError(f"cannot write {folder}: {error.strerror}") from None
-    with lock:
+    str(folder).encode()  # TensorBoard cannot write where this fails
+    with write_lock(folder):
         yield
