@@ -13,14 +13,8 @@ from crwn_avalanche.storage.model import read_model, store_model
 
 # The keys of a config's `data` that say how to read a source. The others are settled by the model.
 _READING = (
-    "path_column",
-    "label_column",
-    "task_column",
-    "split_column",
-    "class_names",
-    "task_order",
-    "channels_last",
-    "max_value",
+    *("path_column", "label_column", "task_column", "split_column", "prefer_folders", "check_names"),
+    *("infer_splits", "class_names", "task_order", "channels_last", "max_value"),
 )
 
 
@@ -45,8 +39,9 @@ def learn(
             Not needed for a folder that ``learn`` or ``save`` wrote, which is then updated itself.
         task: The name of the task that the images belong to. A model with a state for each task needs a new one.
         choose_again: Has no effect, since a closed-form model chooses its ridge anew at every update.
-        **options: How to read the data, as for a benchmark: ``path_column``, ``label_column``, ``task_column``,
-            ``split_column``, ``class_names``, ``task_order``, ``channels_last`` and ``max_value``.
+        **options: How to read the data, as for a benchmark: ``label_column`` and the other columns,
+            ``prefer_folders``, ``check_names``, ``infer_splits``, ``class_names``, ``task_order``,
+            ``channels_last`` and ``max_value``.
     """
     for name in options:
         check_choice("an option", name, _READING)
