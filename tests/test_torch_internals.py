@@ -4,7 +4,12 @@ import pytest
 import torch
 from torch.utils.flop_counter import FlopCounterMode
 
-from crwn_avalanche._utils.torch_internals import operations_are_intercepted
+from crwn_avalanche._utils.torch_internals import (
+    has_hooks,
+    log_softmax_backward,
+    operations_are_intercepted,
+    skip_gpu_probe,
+)
 
 
 @pytest.mark.parametrize(
@@ -27,3 +32,36 @@ def test_function_transforms_are_noticed(transform):
     total(torch.ones(2))
     transform(total)(torch.ones(2))
     assert seen == [False, True]
+
+
+@pytest.mark.parametrize(
+    "attach",
+    [
+        lambda layer: layer.register_forward_hook(print),
+        lambda layer: layer.register_forward_pre_hook(print),
+        lambda layer: layer.register_full_backward_hook(print),
+        lambda layer: torch.nn.modules.module.register_module_forward_hook(print),
+        lambda layer: layer.weight.register_hook(print),
+        lambda layer: layer.weight.register_post_accumulate_grad_hook(print),
+    ],
+)
+def test_hooks_are_noticed(attach):
+    layer = torch.nn.Linear(1, 1)
+    with attach(layer):
+        assert has_hooks(layer) or has_hooks(layer.weight)
+    assert not has_hooks(layer) and not has_hooks(layer.weight)
+
+
+def test_the_gradient_of_log_softmax_is_autograds():
+    logits, pull = torch.randn(2, 5, 3, generator=torch.Generator().manual_seed(0))
+    logs = logits.requires_grad_().log_softmax(1)
+    assert torch.equal(log_softmax_backward(pull, logs.detach()), torch.autograd.grad(logs, logits, pull)[0])
+
+
+def test_an_optimizer_on_the_cpu_stops_looking_for_a_gpu(monkeypatch):
+    looks, weight = [], torch.nn.Parameter(torch.ones(1))
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: bool(looks.append(1)))
+    optimizer, weight.grad = torch.optim.RMSprop([weight]), torch.ones(1)
+    skip_gpu_probe(optimizer)
+    optimizer.step()
+    assert not looks and weight < 1

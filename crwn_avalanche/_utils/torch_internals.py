@@ -3,6 +3,8 @@
 from typing import Any
 
 import torch
+from torch import Tensor, nn
+from torch.nn.modules import module
 
 
 def operations_are_intercepted() -> bool:
@@ -17,3 +19,34 @@ def operations_are_intercepted() -> bool:
         or state._are_functorch_transforms_active()
         or state._len_torch_dispatch_stack()
     )
+
+
+def has_hooks(part: nn.Module | Tensor) -> bool:
+    """Return whether anybody watches a module's passes or a tensor's gradient. torch has no public list of hooks.
+
+    FlyNet's gradients without autograd would not call them.
+    """
+    if isinstance(part, Tensor):
+        return bool(part._backward_hooks or part._post_accumulate_grad_hooks)
+    own = part._forward_hooks or part._forward_pre_hooks or part._backward_hooks
+    return bool(own or module._global_forward_hooks or module._global_forward_pre_hooks)
+
+
+def log_softmax_backward(gradient: Tensor, logs: Tensor) -> Tensor:
+    """Return the gradient of ``log_softmax(1)``'s input by autograd's own kernel, and so with its rounding."""
+    return torch.ops.aten._log_softmax_backward_data.default(gradient, logs, 1, logs.dtype)
+
+
+def skip_gpu_probe(optimizer: torch.optim.Optimizer) -> None:
+    """Keep this optimiser, if its parameters are on the CPU, from looking for a GPU at every step.
+
+    torch does so in case it is recording a graph there. Once Lightning is imported, each look searches the
+    disk for a driver, which makes a step of FlyNet take 1.3 times as long.
+    """
+    if all(parameter.is_cpu for group in optimizer.param_groups for parameter in group["params"]):
+        for name in ("_accelerator_graph_capture_health_check", "_cuda_graph_capture_health_check"):
+            setattr(optimizer, name, _nothing)
+
+
+def _nothing() -> None:
+    pass

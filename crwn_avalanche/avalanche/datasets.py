@@ -11,12 +11,13 @@ import torch
 from avalanche.benchmarks.utils.classification_dataset import TaskAwareSupervisedClassificationDataset
 from avalanche.benchmarks.utils.data_attribute import DataAttribute, TaskLabels, TensorDataAttribute
 from avalanche.benchmarks.utils.data_loader import ReplayDataLoader
-from avalanche.benchmarks.utils.flat_data import ConstantSequence, FlatData
+from avalanche.benchmarks.utils.flat_data import ConstantSequence
 from avalanche.benchmarks.utils.transform_groups import TransformGroups
 from avalanche.benchmarks.utils.utils import concat_datasets
 from torch import Tensor
 from torch.utils.data import DataLoader, TensorDataset, default_collate
 
+from crwn_avalanche.avalanche.internals import batch_rows, extra_columns, node_of, root_of
 from crwn_avalanche.data.batches import AugmentedBatches, Batches, Order, Selection
 from crwn_avalanche.data.tasks import TaskData, TensorTask
 from crwn_avalanche.data.transforms import Augmentation
@@ -45,13 +46,26 @@ def batches_of(
 
 
 def sped_up(loader: Any, device: torch.device) -> Any:
-    """Avalanche's replay loader with its own choice of examples, but sliced, where that can be done."""
+    """Return a replay loader that slices whole batches, if it can, and keeps Avalanche's choice of examples."""
     if type(loader) is not ReplayDataLoader or loader.loader_kwargs["collate_fn"] is not default_collate:
         return loader
     parts = [part for dataset in loader.datasets if (part := _sliceable(dataset))]
     if len(parts) < len(loader.datasets):
         return loader
     return Batches(_joined(parts), _task_labels(loader.datasets), _OrderOf(loader), device)
+
+
+class SizedBatches:
+    """An iterator of batches with a length, which progress bars ask for."""
+
+    def __init__(self, batches: Iterator[Any], length: int) -> None:
+        self.batches, self.length = batches, length
+
+    def __iter__(self) -> Iterator[Any]:
+        return self.batches
+
+    def __len__(self) -> int:
+        return self.length
 
 
 class GroupSampler:
@@ -78,7 +92,7 @@ class _OrderOf(Order):
 
     def rows(self, device: torch.device) -> Iterable[Tensor]:
         torch.empty((), dtype=torch.int64).random_()  # a DataLoader draws this before its sampler does
-        return (torch.tensor(rows, device=device) for rows in self.loader._get_loader().batch_sampler)
+        return (torch.tensor(rows, device=device) for rows in batch_rows(self.loader))
 
 
 def is_fixed(dataset: Any) -> bool:
@@ -95,31 +109,25 @@ def rows_in_source(dataset: Any) -> Tensor | None:
 def _sliceable(dataset: Any) -> Selection | None:
     if set(extra_columns(dataset)) - {"targets_task_labels"} or dataset.collate_fn is not default_collate:
         return None
-    return _selection(dataset._flat_data, dataset._flat_data._transform_groups.current_group)
+    return _selection(*root_of(dataset))
 
 
 def _augmentation(dataset: Any) -> Augmentation | None:
-    """Ours, if it is the one transform that every example goes through."""
+    """Return our augmentation, if it is the one transform that every example goes through."""
 
-    def chains(node: Any) -> list[list[Any]]:
-        if not isinstance(node, FlatData):
+    def chains(data: Any, group: str) -> list[list[Any]]:
+        if (node := node_of(data, group)) is None:
             return [[]]
-        own = _transforms(node, dataset._flat_data._transform_groups.current_group)
-        return [[*below, *own] for child in node._datasets for below in chains(child)]
+        return [[*below, *node.transforms] for part in node.parts for below in chains(part, group)]
 
-    first, *others = chains(dataset._flat_data) or [[]]
+    first, *others = chains(*root_of(dataset)) or [[]]
     steps = getattr(first[0], "transforms", []) if len(first) == 1 else []
     ours = len(steps) == 1 and isinstance(steps[0], Augmentation)
     return steps[0] if ours and all(other == first for other in others) else None
 
 
-def _transforms(node: Any, group: str) -> list[Any]:
-    groups = (getattr(node, name, None) for name in ("_frozen_transform_groups", "_transform_groups"))
-    return [each[group] for each in groups if each is not None and each[group] is not None]
-
-
 class _OneByOne:
-    """Not a ``DataLoader`` itself, or Lightning would put a padding sampler in the place of ours."""
+    """Reads a dataset example by example. It is no ``DataLoader``, or Lightning would replace its sampler."""
 
     def __init__(self, dataset: Any, order: Order, arguments: dict[str, Any]) -> None:
         self.batch_sampler = order
@@ -135,11 +143,6 @@ class _OneByOne:
 
 def with_task_labels(batch: Sequence[Tensor]) -> Any:
     return [*batch, torch.zeros(len(batch[0]), dtype=torch.long)] if len(batch) == 2 else batch
-
-
-def extra_columns(dataset: Any) -> list[str]:
-    """The names of what each example has after its input and its label."""
-    return [name for name, values in dataset._data_attributes.items() if values.use_in_getitem]
 
 
 def as_avalanche(
@@ -168,21 +171,21 @@ class _Integers(Sequence):
         return self._values[index].tolist()
 
 
-def _selection(node: Any, group: str) -> Selection | None:
+def _selection(data: Any, group: str) -> Selection | None:
     """See through Avalanche's subsets and concatenations. None if a transform or foreign data is inside."""
-    if isinstance(node, TaskData):
-        return Selection([node])
-    if type(node) is TensorDataset and len(node.tensors) == 2 and node.tensors[1].ndim == 1:
-        return Selection([TensorTask(*node.tensors)])
-    if not isinstance(node, FlatData) or _transforms(node, group):
+    if isinstance(data, TaskData):
+        return Selection([data])
+    if type(data) is TensorDataset and len(data.tensors) == 2 and data.tensors[1].ndim == 1:
+        return Selection([TensorTask(*data.tensors)])
+    if (node := node_of(data, group)) is None or node.transforms:
         return None
-    parts = [part for child in node._datasets if (part := _selection(child, group))]
-    if not parts or len(parts) < len(node._datasets):
+    parts = [part for child in node.parts if (part := _selection(child, group))]
+    if not parts or len(parts) < len(node.parts):
         return None
     selection = parts[0] if len(parts) == 1 else _joined(parts)
-    if node._indices is None:
+    if node.rows is None:
         return selection
-    rows = _as_tensor(node._indices)
+    rows = _as_tensor(node.rows)
     if (rows < 0).any():  # in a concatenation, Avalanche reads these in a way of its own
         return None
     return Selection(selection.sources, rows if selection.rows is None else selection.rows[rows])
@@ -215,6 +218,6 @@ def _task_labels(datasets: Sequence[Any]) -> Tensor | int:
 def _as_tensor(values: Any) -> Tensor:
     if isinstance(values, ConstantSequence):
         return torch.full([len(values)], int(values[0]))
-    if isinstance(values, FlatData) and values._indices is None:
-        return torch.cat([_as_tensor(part) for part in values._datasets])
+    if (node := node_of(values)) is not None and node.rows is None:
+        return torch.cat([_as_tensor(part) for part in node.parts])
     return torch.tensor([int(values[i]) for i in range(len(values))], dtype=torch.long)

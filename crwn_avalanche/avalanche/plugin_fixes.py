@@ -1,8 +1,9 @@
-"""Avalanche's plugins, where as they are they would give a wrong result, fail, or not resume.
+"""Fixed versions of those of Avalanche's plugins that would give a wrong result, fail, or not resume.
 
-Each class has the name of the one that it mends, because checkpoints know plugins by name.
+Each class has the name of the one that it fixes, because checkpoints know plugins by name.
 """
 
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -12,13 +13,14 @@ from avalanche.training.templates import SupervisedTemplate
 from torch import Tensor
 
 from crwn_avalanche.avalanche.datasets import GroupSampler
-from crwn_avalanche.avalanche.models import logits_of
+from crwn_avalanche.avalanche.internals import distillation_loss, loss_function
+from crwn_avalanche.models.base import ContinualModel
 
 
 class SynapticIntelligencePlugin(plugins.SynapticIntelligencePlugin):
-    """On a CPU, Avalanche keeps views of the live weights where it means copies.
+    """Copies the weights, of which Avalanche's keeps mere views on a CPU.
 
-    Every step then seems to have moved nothing, no weight becomes important, and the method equals Naive.
+    There, every step seems to have moved nothing, no weight becomes important, and the method equals Naive.
     """
 
     def before_training_exp(self, strategy: SupervisedTemplate, **kwargs: Any) -> None:
@@ -44,7 +46,7 @@ class SynapticIntelligencePlugin(plugins.SynapticIntelligencePlugin):
 
 
 class LwFPlugin(plugins.LwFPlugin):
-    """Avalanche distils only task 0 unless the model is one of its own classes."""
+    """Distils every earlier task. Avalanche's distils only task 0, unless the model is of one of its classes."""
 
     def before_backward(self, strategy: SupervisedTemplate, **kwargs: Any) -> None:
         lwf, x = self.lwf, strategy.mb_x
@@ -59,11 +61,11 @@ class LwFPlugin(plugins.LwFPlugin):
             with torch.no_grad():
                 before = lwf.prev_model.classify(features, label)
             now = strategy.mb_output if label is None else strategy.model.classify(features, label)
-            strategy.loss += alpha * lwf._distillation_loss(now, before, sorted(classes))
+            strategy.loss += alpha * distillation_loss(lwf, now, before, sorted(classes))
 
 
 class AGEMPlugin(plugins.AGEMPlugin):
-    """Avalanche's endless loader cannot be saved, and fetches each step's sample one example at a time."""
+    """Draws each step's sample in one batch, and can be saved, which Avalanche's endless loader cannot."""
 
     def state_dict(self) -> dict[str, Any]:
         return {"buffers": self.buffers}
@@ -85,9 +87,9 @@ class AGEMPlugin(plugins.AGEMPlugin):
 
 
 class MIRPlugin(plugins.MIRPlugin):
-    """Avalanche's fails on a frozen parameter, and cannot be saved.
+    """Allows frozen parameters, and can be saved.
 
-    It also leaves the last batch's classes out of the buffer, which empties it where tasks share classes.
+    Avalanche's also leaves the last batch's classes out of the buffer, which empties it where tasks share classes.
     """
 
     def state_dict(self) -> dict[str, Any]:
@@ -113,17 +115,17 @@ class MIRPlugin(plugins.MIRPlugin):
         with torch.no_grad():
             ahead = {name: p - rate * slope for (name, p), slope in zip(trained.items(), slopes, strict=True)}
             now, then = (
-                F.cross_entropy(logits_of(model, x, labels, w), y, reduction="none") for w in ({}, ahead)
+                F.cross_entropy(_logits(model, x, labels, w), y, reduction="none") for w in ({}, ahead)
             )
         rows = (then - now).topk(min(self.batch_size_mem, len(y))).indices
-        strategy.loss += strategy._criterion(logits_of(model, x[rows], labels[rows]), y[rows])
+        strategy.loss += loss_function(strategy)(_logits(model, x[rows], labels[rows]), y[rows])
 
     def after_training_exp(self, strategy: SupervisedTemplate, **kwargs: Any) -> None:
         self.storage_policy.post_adapt(strategy, strategy.experience)
 
 
 class RWalkPlugin(plugins.RWalkPlugin):
-    """Avalanche takes the largest entry of every parameter, and our models' ``placeholder`` has none."""
+    """Skips our models' empty ``placeholder``, whose largest entry Avalanche's would ask for."""
 
     def after_training_exp(self, strategy: SupervisedTemplate, *args: Any, **kwargs: Any) -> None:
         for by_name in (self.checkpoint_scores, self.iter_importance):
@@ -132,7 +134,7 @@ class RWalkPlugin(plugins.RWalkPlugin):
 
 
 class LRSchedulerPlugin(plugins.LRSchedulerPlugin):
-    """Avalanche starts the schedule again after each piece of an online stream, and calls each an epoch."""
+    """Runs one schedule over the pieces of an online stream. Avalanche's starts again after each."""
 
     _owes_reset = False
 
@@ -162,7 +164,7 @@ class LRSchedulerPlugin(plugins.LRSchedulerPlugin):
 
 
 def _online(strategy: SupervisedTemplate) -> Any:
-    return getattr(strategy, "_online", None)
+    return getattr(strategy, "online_task", None)
 
 
 _FIXED = {
@@ -176,11 +178,22 @@ class _SortedSet(set):
         return iter(sorted(super().__iter__()))
 
 
-def mend(part: Any) -> None:
-    """Change a plugin, or a strategy with a buffer, in place: the user may hold on to it."""
-    if type(part) in _FIXED:
-        part.__class__ = _FIXED[type(part)]
-    # Classes get a buffer's spare places in the order of a set, which differs once that is saved and read.
+def fixed_plugin(plugin: Any) -> Any:
+    """Return the plugin, or its fixed version. The two share their attributes, since the user may hold the first."""
+    if type(plugin) not in _FIXED:
+        return plugin
+    fixed = object.__new__(_FIXED[type(plugin)])
+    fixed.__dict__ = vars(plugin)
+    return fixed
+
+
+def fix_buffer(part: Any) -> None:
+    """Make a replay buffer give out its spare places in sorted order. That of a set differs after resuming."""
     policy = getattr(part, "storage_policy", None)
     if policy is not None and type(getattr(policy, "seen_classes", None)) is set:
         policy.seen_classes = _SortedSet(policy.seen_classes)
+
+
+def _logits(model: ContinualModel, x: Tensor, labels: Tensor, weights: Mapping[str, Tensor] = {}) -> Tensor:
+    """Call the model with ``weights`` in the place of its own, and with task labels if it takes them."""
+    return torch.func.functional_call(model, dict(weights), (x, labels if model.takes_task_labels else None))

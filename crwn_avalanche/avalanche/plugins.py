@@ -3,11 +3,15 @@
 import contextlib
 import importlib.util
 import inspect
+import os
+import socket
 import warnings
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 from avalanche.evaluation.metric_results import MetricValue
+from avalanche.logging import TensorboardLogger
 from avalanche.training.plugins import AGEMPlugin, EarlyStoppingPlugin, EvaluationPlugin, LRSchedulerPlugin
 from avalanche.training.plugins.clock import Clock
 from avalanche.training.templates import SupervisedTemplate
@@ -15,16 +19,9 @@ from avalanche.training.templates.base_sgd import PeriodicEval
 from torch.optim.lr_scheduler import MultiStepLR
 
 from crwn_avalanche._utils.errors import CRWNError
+from crwn_avalanche.avalanche.internals import clear_queue, periodic_streams
 from crwn_avalanche.avalanche.streams import whole_of
-from crwn_avalanche.avalanche.template import listens
 
-# Of Avalanche's strategies and plugins, those that a test resumes to the result of an unbroken run.
-_RESUME = {
-    *("Naive", "Cumulative", "Replay", "GDumb", "LwF", "AGEM", "EWC", "SynapticIntelligence"),
-    *("MAS", "MIR", "DER", "ER_ACE", "FromScratchTraining"),
-    *("Evaluation", "PeriodicEval", "Clock", "EarlyStopping", "LRScheduler"),
-    *("Supervised", "SupervisedTemplate", "Base", "BaseSGD"),  # what a user's own class starts from
-}
 # By the file that defines them: plugins that reach into a network, which none of our models lets them.
 _NEEDS = {
     "lfl": "a model of Avalanche's class BaseModel",
@@ -41,24 +38,32 @@ _SCORING = (
     ),
     *("avalanche.logging.", "crwn_avalanche."),
 )
+_EMPTY_HOOKS = ("BasePlugin.", "BaseSGDPlugin.", "SupervisedPlugin.", "PluginMetric.")
+_EMPTY_EVENT_FILE = 128  # bytes, of which its header takes 88
 
 
-def check_usable(plugin: Any, model: Any) -> None:
+def listens(plugin: Any, event: str) -> bool:
+    """Return whether a plugin does anything in this hook."""
+    hook = getattr(plugin, event, None)
+    return hook is not None and not getattr(hook, "__qualname__", "").startswith(_EMPTY_HOOKS)
+
+
+def check_usable(plugin: type, model: type) -> None:
     """Refuse at once what would otherwise fail after a task has been learned. A user's own model may do."""
-    package, _, file = type(plugin).__module__.rpartition(".")
+    package, _, file = plugin.__module__.rpartition(".")
     if package != "avalanche.training.plugins":
         return
-    need = _NEEDS.get(file) if type(model).__module__.startswith("crwn_avalanche.") else None
+    need = _NEEDS.get(file) if model.__module__.startswith("crwn_avalanche.") else None
     if file == "gem" and not importlib.util.find_spec("quadprog"):
         need = "a solver: pip install quadprog"
     if file == "bic" and "verbose" not in inspect.signature(MultiStepLR).parameters:
         need = "an older torch, whose schedulers take the argument verbose"
     if need:
-        raise CRWNError(f"{type(plugin).__name__} cannot run with {type(model).__name__}: it needs {need}")
+        raise CRWNError(f"{plugin.__name__} cannot run with {model.__name__}: it needs {need}")
 
 
 def is_observer(plugin: Any) -> bool:
-    """An observer only looks: it runs on rank 0, is told of every task in order, and is not saved."""
+    """Return whether a plugin only looks. Then it runs on rank 0, hears of every task in order, and is not saved."""
     return getattr(plugin, "observer", False) is True
 
 
@@ -70,7 +75,7 @@ def spans_tasks(plugin: Any) -> bool | None:
         return False
     if isinstance(plugin, LRSchedulerPlugin):
         return bool(plugin.first_exp_only or not (plugin.reset_lr and plugin.reset_scheduler))
-    return True if type(plugin).__module__.startswith(("avalanche.", __package__)) else None
+    return True if type(plugin).__module__.startswith(("avalanche.", f"{__package__}.plugin_fixes")) else None
 
 
 def only_keeps_score(plugin: Any) -> bool:
@@ -87,13 +92,10 @@ def keeps_examples(part: object) -> bool:
     return hasattr(part, "storage_policy") or isinstance(part, AGEMPlugin)
 
 
-def cannot_resume(part: object) -> str | None:
-    """Why one of Avalanche's strategies or plugins might not go on as an unbroken run does."""
-    name = next(
-        (cls.__name__ for cls in type(part).__mro__ if cls.__module__.startswith("avalanche.")), "Base"
-    )
-    known = name.removesuffix("Plugin") in _RESUME
-    return None if known else f"the state of Avalanche's {name} is not known to survive a checkpoint"
+def is_avalanches_method(part: object) -> bool:
+    """Return whether this is one of Avalanche's learning methods, as a plugin or a strategy, and no user's own."""
+    modules = ("avalanche.training.plugins.", "avalanche.training.supervised.")
+    return type(part).__module__.startswith(modules) and not isinstance(part, EvaluationPlugin)
 
 
 def touches_eval_batches(plugin: Any) -> bool:
@@ -109,7 +111,7 @@ def publish(evaluator: EvaluationPlugin, values: list[MetricValue]) -> None:
         evaluator.publish_metric_value(value)
     for logger in evaluator.loggers:
         logger.log_metrics(values)
-    evaluator._metric_values = []
+    clear_queue(evaluator)
 
 
 def forget_watched(strategy: SupervisedTemplate) -> None:
@@ -120,7 +122,7 @@ def forget_watched(strategy: SupervisedTemplate) -> None:
 
 
 def watch_current_task(strategy: SupervisedTemplate, labels: list[int]) -> None:
-    """EarlyStopping reads the last key that starts as it expects: make that the task in training."""
+    """Point EarlyStopping at the task in training. It reads the last key that starts as it expects."""
     if not _watched(strategy):
         return
     results = strategy.evaluator.last_metric_results
@@ -138,7 +140,7 @@ def _watched(strategy: SupervisedTemplate) -> list[str]:
 
 def in_training(strategy: SupervisedTemplate) -> bool:
     """Whether a call of ``train`` is under way. ``is_training`` is false during periodic evaluation."""
-    return strategy._eval_streams is not None
+    return periodic_streams(strategy) is not None
 
 
 def evaluation_follows(strategy: SupervisedTemplate) -> bool:
@@ -159,7 +161,7 @@ def evaluate_at_end(strategy: SupervisedTemplate, changed: bool) -> None:
 
 
 def name_learned(evaluator: EvaluationPlugin, position: int) -> None:
-    """Avalanche's forgetting and transfer would take the number of a piece for that of its experience."""
+    """Tell Avalanche's forgetting and transfer which experience is learned. They would take the piece's number."""
     for metric in evaluator.metrics:
         if hasattr(metric, "train_exp_id"):
             metric.train_exp_id = position
@@ -167,7 +169,19 @@ def name_learned(evaluator: EvaluationPlugin, position: int) -> None:
 
 @contextlib.contextmanager
 def without_loggers() -> Iterator[None]:
-    """Avalanche warns of every evaluator that has no logger, even of the one it makes for ``None``."""
+    """Silence Avalanche's warning of an evaluator without a logger, which it gives even for ``None``."""
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "No loggers specified")
         yield
+
+
+def drop_loggers(evaluator: EvaluationPlugin) -> None:
+    """Close the loggers of a rank other than 0, whose copy of the user's script has opened its own."""
+    for logger in evaluator.loggers:
+        if isinstance(logger, TensorboardLogger):
+            logger.writer.close()
+            ours = f"events.out.tfevents.*.{socket.gethostname()}.{os.getpid()}.*"
+            for events in Path(logger.writer.get_logdir()).glob(ours):
+                if events.stat().st_size < _EMPTY_EVENT_FILE:  # an earlier process may have had our number
+                    events.unlink()
+    evaluator.loggers = []

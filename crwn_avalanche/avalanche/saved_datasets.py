@@ -6,13 +6,13 @@ import torch
 
 from crwn_avalanche._utils.seeding import seeded
 from crwn_avalanche.avalanche.datasets import (
-    TensorTask,
     as_avalanche,
     batches_of,
-    extra_columns,
     is_fixed,
 )
+from crwn_avalanche.avalanche.internals import extra_columns
 from crwn_avalanche.data.preprocessing import Preprocessing
+from crwn_avalanche.data.tasks import TensorTask
 from crwn_avalanche.storage.objects import Unsaveable
 
 _LARGEST = 2**30

@@ -1,4 +1,4 @@
-"""Avalanche's strategies on our loop: what each needs changed, and which of them cannot work there."""
+"""Fixes that Avalanche's strategies need on our loop, and the list of those that cannot work there."""
 
 import importlib.util
 import types
@@ -13,7 +13,7 @@ from crwn_avalanche.avalanche.saved_datasets import dataset_bytes
 
 
 class _Cumulative(supervised.Cumulative):
-    """Its data is read from the benchmark again, where a checkpoint would have to hold every example."""
+    """Reads its data from the benchmark again after resuming, so that a checkpoint need not hold it."""
 
     dataset: Any
     not_saved = ("dataset",)
@@ -28,35 +28,35 @@ class _Cumulative(supervised.Cumulative):
         super().train_dataset_adaptation(**kwargs)
         self.unsaved_bytes = dataset_bytes(self.dataset, self.model.catalog.preprocessing)
 
-    def _learn(self, experience: Any, **kwargs: Any) -> None:
-        """It takes examples in before it trains on them, so those of a refused experience must go again."""
+    def train_experience(self, experience: Any, **kwargs: Any) -> None:
+        """Drop the examples of a refused experience, which it has taken in before training."""
         before = self.dataset
         try:
-            super()._learn(experience, **kwargs)
+            super().train_experience(experience, **kwargs)
         except BaseException:
             self.dataset = before
             raise
 
     def _budget_tasks(self) -> int:
-        """It bounds the other methods, so it gets the steps that they have had for the same examples."""
+        """Give it the steps that the other methods have had for the same examples, since it bounds them."""
         return self.clock.train_exp_counter + 1
 
 
 class _DER(supervised.DER):
-    """Avalanche records the logits to replay without task labels, and would compare them with labelled ones."""
+    """Records the logits to replay with task labels. Avalanche's would compare unlabelled with labelled ones."""
 
     batch_size_mem: int
     not_saved = ("batch_logits", "_asked_batch")
 
     def _before_training_exp(self, **kwargs: Any) -> None:
-        """With a buffer smaller than its replay batch, Avalanche's would replay nothing, and so equal Naive."""
+        """Shrink the replay batch to the buffer. Avalanche's would replay nothing, and so equal Naive."""
         self._asked_batch = self.batch_size_mem
         self.batch_size_mem = min(self.batch_size_mem, len(self.storage_policy.buffer) or self.batch_size_mem)
         super()._before_training_exp(**kwargs)
 
     def _after_training_exp(self, **kwargs: Any) -> None:
         self.replay_loader, self.batch_size_mem = None, self._asked_batch
-        model = _OnTask(self.model, self._labels[0]) if self.model.takes_task_labels else self.model
+        model = _OnTask(self.model, self.training_labels[0]) if self.model.takes_task_labels else self.model
         view = {name: getattr(self, name) for name in ("experience", "train_mb_size", "device")}
         self.storage_policy.update(types.SimpleNamespace(model=model, **view), **kwargs)
         super(supervised.DER, self)._after_training_exp(**kwargs)
@@ -84,7 +84,7 @@ _REFUSED = {
 
 
 def fixed_bases(cls: type) -> tuple[type, ...]:
-    """The bases that stand for one of Avalanche's strategies, or for a user's subclass of one."""
+    """Return the bases that stand for one of Avalanche's strategies, or for a user's subclass of one."""
     for base in cls.__mro__:
         if base.__module__.startswith("avalanche.") and base.__name__ in _REFUSED:
             raise CRWNError(f"{base.__name__} cannot run here: {_REFUSED[base.__name__]}")

@@ -1,6 +1,5 @@
 """The shapes of Avalanche's streams: slices, lazy ones, and online ones, which cut experiences into pieces."""
 
-import copy
 import dataclasses
 from collections.abc import Sequence
 from typing import Any
@@ -10,12 +9,13 @@ from avalanche.benchmarks.scenarios.generic_scenario import SequenceCLStream
 
 from crwn_avalanche._utils.errors import CRWNError
 from crwn_avalanche.avalanche.datasets import rows_in_source
+from crwn_avalanche.avalanche.internals import whole_stream, with_dataset
 
 
 def unsliced(stream: Any) -> Any:
     """All of a stream, of which this may be a slice. None if it is lazy, so that a look would use it up."""
     if isinstance(stream, SequenceCLStream):
-        return stream if stream.slice_ids is None else stream._make_slice(None)
+        return stream if stream.slice_ids is None else whole_stream(stream)
     return stream if isinstance(getattr(stream, "exps_iter", None), Sequence) else None
 
 
@@ -92,6 +92,4 @@ def cut_from(whole: Any, piece: Any) -> Any:
             "the model numbers these classes otherwise than the benchmark, and pieces with transforms of "
             "their own cannot be renumbered: give the benchmark the model's classes, in its order"
         )
-    piece = copy.copy(piece)
-    piece._dataset = whole.dataset.subset(rows.tolist())
-    return piece
+    return with_dataset(piece, whole.dataset.subset(rows.tolist()))

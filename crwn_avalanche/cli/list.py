@@ -46,7 +46,7 @@ def _can_join(plugin: type) -> bool:
     from crwn_avalanche.models.baselines.mtl import MLP
 
     try:
-        check_usable(object.__new__(plugin), object.__new__(MLP))
+        check_usable(plugin, MLP)
     except CRWNError:
         return False
     return plugin.__name__ not in _NOT_FOR_CONFIGS

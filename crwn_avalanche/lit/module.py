@@ -10,6 +10,7 @@ from torch import Tensor
 
 from crwn_avalanche._utils.errors import CRWNError, check_choice, check_int
 from crwn_avalanche._utils.seeding import using_threads
+from crwn_avalanche._utils.torch_internals import skip_gpu_probe
 from crwn_avalanche.avalanche.benchmarks.cataloguing import describe_data
 from crwn_avalanche.avalanche.benchmarks.loading import labels_to_learn, task_labels_in
 from crwn_avalanche.avalanche.benchmarks.scenario import settle_scenario
@@ -27,7 +28,7 @@ from crwn_avalanche.models.base import ContinualModel
 from crwn_avalanche.models.contexts.flynet import FlyNet
 from crwn_avalanche.models.guard import Guard
 from crwn_avalanche.models.phases import start_training
-from crwn_avalanche.models.recipe import Recipe, skip_gpu_probe
+from crwn_avalanche.models.recipe import Recipe
 from crwn_avalanche.models.routing.router import as_router
 from crwn_avalanche.storage.ckpt_file import FORMAT_VERSION
 from crwn_avalanche.storage.files import check_version
@@ -138,8 +139,7 @@ class CRWNModule(LightningModule):
 
     def configure_optimizers(self) -> Any:
         optimizer = self.recipe.make_optimizer(start_training(self.model, self.task_labels))
-        if self.device.type == "cpu":
-            skip_gpu_probe(optimizer)
+        skip_gpu_probe(optimizer)
         first, rate, spent = self.model.task_labels == self.task_labels, self.lr, self.trainer.global_step
 
         def factor(step: int) -> float:

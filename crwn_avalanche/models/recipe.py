@@ -1,14 +1,12 @@
 """How a task is trained: the one definition of loss, optimiser, schedule and budget."""
 
 import dataclasses
-import functools
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 
 from crwn_avalanche._utils.errors import CRWNError, check_choice, check_int, check_number
 
@@ -117,22 +115,3 @@ class Recipe:
             return F.cross_entropy(logits, labels)
         target = torch.zeros_like(logits).scatter_(1, labels[:, None], 1.0)
         return (logits - target).masked_fill(logits < 0.9 * RULED_OUT, 0).square().sum(1).mean()
-
-
-def skip_gpu_probe(optimizer: torch.optim.Optimizer) -> None:
-    """For an optimiser on the CPU. torch looks for a GPU at every step, in case it is recording a graph there,
-    and once Lightning is imported each look searches the disk for a driver: a tenth of a CRWN step."""
-    for name in ("_accelerator_graph_capture_health_check", "_cuda_graph_capture_health_check"):
-        setattr(optimizer, name, lambda: None)
-
-
-def bare_step(optimizer: torch.optim.Optimizer) -> Callable[[], object]:
-    """``optimizer.step``, without torch's marks for a profiler, which take as long as the update of a context.
-
-    An optimiser that has hooks, or whose steps a scheduler counts, keeps its whole ``step``.
-    """
-    step: Any = type(optimizer).step
-    hooks = optimizer._optimizer_step_pre_hooks, optimizer._optimizer_step_post_hooks
-    if any((*hooks, _global_optimizer_pre_hooks, _global_optimizer_post_hooks)) or "step" in vars(optimizer):
-        return optimizer.step
-    return functools.partial(step.__wrapped__, optimizer) if hasattr(step, "hooked") else optimizer.step

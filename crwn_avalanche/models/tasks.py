@@ -2,8 +2,7 @@
 
 import operator
 import re
-from collections.abc import Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
 from typing import Any
 
 from torch import Tensor, nn
@@ -44,46 +43,12 @@ class TaskState(nn.Module):
         return getattr(self, name)
 
 
-class Tasks(nn.ModuleDict):
-    """The states by task label, of which torch's walks over modules and parameters can be shown only some.
-
-    Each call of ``train``, ``eval``, ``parameters`` or ``zero_grad`` otherwise takes longer with every task.
-    Look-ups and ``state_dict`` always have them all.
-    """
-
-    _shown: list[str] | None = None
-
-    @contextmanager
-    def showing(self, labels: Iterable[int] | None) -> Iterator[None]:
-        """For a while, show these tasks, or with None all."""
-        before, self._shown = self._shown, None if labels is None else [*map(task_key, labels)]
-        try:
-            yield
-        finally:
-            self._shown = before
-
-    def named_children(self) -> Iterator[tuple[str, nn.Module]]:
-        if self._shown is None:
-            return super().named_children()
-        return ((key, self[key]) for key in self._shown if key in self)
-
-    def named_modules(
-        self, memo: set[nn.Module] | None = None, prefix: str = "", remove_duplicate: bool = True
-    ) -> Iterator[tuple[str, nn.Module]]:
-        if self._shown is None:
-            yield from super().named_modules(memo, prefix, remove_duplicate)
-            return
-        yield prefix, self
-        for key, task in self.named_children():
-            yield from task.named_modules(memo, f"{prefix}.{key}" if prefix else key, remove_duplicate)
-
-
 class TaskModule(nn.Module):
     """Holds ``tasks``, and grows the ones that a ``state_dict`` brings when it is loaded."""
 
     def __init__(self) -> None:
         super().__init__()
-        self.tasks = Tasks()
+        self.tasks = nn.ModuleDict()
 
     @property
     def task_labels(self) -> list[int]:

@@ -23,9 +23,9 @@ from avalanche.training.plugins import EvaluationPlugin
 from released import checkout, worker
 
 import crwn_avalanche as ca
+from crwn_avalanche._utils.torch_internals import skip_gpu_probe
 from crwn_avalanche.data.sources.idx import find_files
 from crwn_avalanche.models.phases import start_training
-from crwn_avalanche.models.recipe import skip_gpu_probe
 
 BATCH = 128
 

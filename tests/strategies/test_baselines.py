@@ -61,13 +61,20 @@ def test_what_cannot_work_is_refused_before_it_is_built(name, reason):
         adopted(name)
 
 
-def test_an_untested_strategy_says_first_that_it_cannot_resume_and_names_its_failure():
+def test_a_strategy_that_fails_inside_avalanche_names_its_failure():
     strategy = adopted("CWRStar", cwr_layer_name=None)
-    with (
-        pytest.warns(UserWarning, match="CWRStar cannot be resumed"),
-        pytest.raises(CRWNError, match="fc layer"),
-    ):
+    with pytest.raises(CRWNError, match="fc layer"):
         strategy.train(blobs(return_task_id=False).train_stream[0])
+
+
+def test_a_method_of_avalanches_that_lost_state_is_not_resumed(tmp_path):
+    strategy = adopted("Replay", mem_size=20)
+    strategy.train(blobs().train_stream[0])
+    strategy.plugins[0].batches = iter([1, 2])
+    with pytest.warns(UserWarning, match="could not be saved"):
+        strategy.save(tmp_path)
+    with pytest.raises(CRWNError, match=r"lacks state that training needs: ReplayPlugin\.batches"):
+        adopted("Replay", mem_size=20).resume(tmp_path)
 
 
 def test_replay_of_random_transforms_says_first_that_it_cannot_resume(tmp_path):

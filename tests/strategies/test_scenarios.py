@@ -151,10 +151,3 @@ def test_a_network_that_has_learned_without_heads_cannot_get_them():
     first.train(opposed().train_stream[0])
     with pytest.raises(CRWNError, match="has learned without a head"):
         strategy(first.model, scenario="task").train(opposed().train_stream[1])
-
-
-def test_a_subclass_may_keep_something_under_the_name_scenario():
-    learner = strategy()
-    learner.scenario = "mine"
-    learner.train(blobs().train_stream[0])
-    assert (learner.scenario, learner.model.catalog.scenario) == ("mine", "task")

@@ -8,7 +8,6 @@ from torch import nn
 
 from crwn_avalanche import CRWN, MTL, DatasetTasks, FlyNet, MTLNet, Recipe
 from crwn_avalanche.models.contexts.direct import DirectGradients
-from crwn_avalanche.models.tasks import TaskState
 
 
 class Stranger:
@@ -99,22 +98,6 @@ def test_other_losses_and_precisions_go_through_autograd(options, direct_steps):
 def test_a_task_among_its_own_classes_goes_through_autograd(direct_steps):
     CRWN(model=FlyNet(12, 6), train_steps=1, evaluator=None).train(blobs().train_stream[0])
     assert not direct_steps
-
-
-@pytest.mark.parametrize("plugins", [[], [Stranger()]])
-def test_a_new_task_visits_the_old_ones_only_for_a_stranger(plugins, monkeypatch):
-    benchmark, visited = many_tasks(6), set()
-    strategy = CRWN(model=FlyNet(4, 2), train_steps=1, evaluator=evaluator(), plugins=plugins)
-    strategy.train(benchmark.train_stream[:5])
-    for name in ("train", "named_modules", "_apply"):
-        method = getattr(TaskState, name)
-        monkeypatch.setattr(
-            TaskState, name, lambda self, *a, method=method, **k: visited.add(self) or method(self, *a, **k)
-        )
-    strategy.train(benchmark.train_stream[5])
-    strategy.eval(benchmark.test_stream[5])
-    assert visited == set(strategy.model.tasks.values()) if plugins else visited == {strategy.model.task(5)}
-    assert len(list(strategy.model.tasks.parameters())) == 12
 
 
 def test_observers_and_the_caller_see_all_tasks_in_the_right_mode():

@@ -118,7 +118,7 @@ def test_replay_is_sliced_too_and_learns_the_same(benchmark, monkeypatch):
     with monkeypatch.context() as patch:
         patch.setattr(KeptTask, "__getitem__", None)
         fast = run()
-    monkeypatch.setattr("crwn_avalanche.avalanche.strategies.loop.sped_up", lambda loader, device: loader)
+    monkeypatch.setattr("crwn_avalanche.avalanche.strategies.base.sped_up", lambda loader, device: loader)
     assert same_state(fast, run())
 
 

@@ -1,13 +1,17 @@
-"""The tables of docs/avalanche.md, row by row. Kinds of stream are in tests/strategies."""
+"""The tables of docs/avalanche.md, row by row. Kinds of stream are in test_stream_shapes.py."""
 
 import functools
 import importlib.util
 import inspect
 import re
+import threading
 from pathlib import Path
+from types import SimpleNamespace
 
+import psutil
 import pytest
 import torch
+import torch.nn.functional as F
 from avalanche import logging
 from avalanche.evaluation import metrics
 from avalanche.training import plugins
@@ -85,30 +89,86 @@ def last(result):
     return result["accuracy_matrix"][-1]
 
 
-# The arguments, the start of a key, and what its last value must be, from the result of TaskMetrics.
-METRICS = {
-    "accuracy_metrics": ({"stream": True}, "Top1_Acc_Stream", lambda r: sum(last(r)) / 3),
-    "topk_acc_metrics": ({"top_k": 6, "stream": True}, "Topk_6_Acc_Stream", lambda r: 1),
-    "forgetting_metrics": ({"stream": True}, "StreamForgetting", lambda r: r["forgetting"]),
-    "bwt_metrics": ({"stream": True}, "StreamBWT", lambda r: r["backward_transfer"]),
-    "class_accuracy_metrics": ({"stream": True}, "Top1_ClassAcc_Stream", None),
-    "loss_metrics": ({"minibatch": True, "epoch": True, "stream": True}, "Loss_Stream", None),
-    "timing_metrics": ({"epoch": True}, "Time_Epoch", None),
-    "cpu_usage_metrics": ({"experience": True}, "CPUUsage_Exp", None),
-    "ram_usage_metrics": ({"every": 0.01, "stream": True}, "MaxRAMUsage_Stream", None),
+def class_accuracies(logits, y, result):
+    return [float((logits[y == c].argmax(1) == c).float().mean()) for c in range(6)]
+
+
+def top_two(logits, y, result):
+    return [float((logits.topk(2).indices == y[:, None]).any(1).float().mean())]
+
+
+# The arguments, the start of the keys, and their last values: from the final model's logits on all test
+# examples, their labels and the result of TaskMetrics.
+SCORES = {
+    "accuracy_metrics": (
+        {},
+        "Top1_Acc_Stream",
+        lambda logits, y, r: [float((logits.argmax(1) == y).float().mean())],
+    ),
+    "topk_acc_metrics": ({"top_k": 2}, "Topk_2_Acc_Stream", top_two),
+    "class_accuracy_metrics": ({}, "Top1_ClassAcc_Stream", class_accuracies),
+    "loss_metrics": ({}, "Loss_Stream", lambda logits, y, r: [float(F.cross_entropy(logits, y))]),
+    "forgetting_metrics": ({}, "StreamForgetting", lambda logits, y, r: [r["forgetting"]]),
+    "bwt_metrics": ({}, "StreamBWT", lambda logits, y, r: [r["backward_transfer"]]),
 }
+METRICS = [*SCORES, "timing_metrics", "cpu_usage_metrics", "ram_usage_metrics"]
 
 
-@pytest.mark.parametrize("name", METRICS)
-def test_a_metric_reports_and_changes_nothing(name):
-    arguments, key, expected = METRICS[name]
-    strategy = trained(measuring=[getattr(metrics, name)(**arguments)])
-    values = [value for tag, value in strategy.evaluator.get_last_metrics().items() if tag.startswith(key)]
+def reported(key, measuring):
+    """The last value of each tag that starts with the key. Measuring must not change what is learned."""
+    strategy = trained(measuring=[measuring])
     assert same_state(strategy.model, plain().model)
-    if expected is None:
-        assert values and min(values) >= 0
-    else:
-        assert values[-1] == pytest.approx(expected(strategy.evaluator.metrics[0].result()))
+    return [
+        value for tag, value in sorted(strategy.evaluator.get_last_metrics().items()) if tag.startswith(key)
+    ]
+
+
+@pytest.mark.parametrize("name", SCORES)
+def test_a_score_is_that_of_the_final_model(name):
+    arguments, key, expected = SCORES[name]
+    tests = blobs().data.test
+    x, y = (
+        torch.cat([task.inputs(torch.arange(len(task))) for task in tests]),
+        torch.cat([t.targets for t in tests]),
+    )
+    wanted = expected(plain().model(x).detach(), y, plain().evaluator.metrics[0].result())
+    assert reported(key, getattr(metrics, name)(stream=True, **arguments)) == pytest.approx(wanted, rel=1e-5)
+
+
+def test_an_epochs_time_spans_its_steps(monkeypatch):
+    now, step = [0.0], CRWN.optimizer_step
+
+    def slow_step(strategy):
+        now[0] += 5
+        step(strategy)
+
+    monkeypatch.setattr(metrics.timing, "time", SimpleNamespace(perf_counter=lambda: now[0]))
+    monkeypatch.setattr(CRWN, "optimizer_step", slow_step)
+    assert reported("Time_Epoch", metrics.timing_metrics(epoch=True)) == [15]  # 48 examples in batches of 16
+
+
+def test_cpu_usage_is_the_systems_for_each_experience(monkeypatch):
+    monkeypatch.setattr(psutil.Process, "cpu_percent", lambda process: 42.0)
+    assert reported("CPUUsage_Exp", metrics.cpu_usage_metrics(experience=True)) == pytest.approx([42] * 3)
+
+
+def test_ram_usage_is_the_systems_in_mebibytes(monkeypatch):
+    read = threading.Event()
+
+    def memory_info(process):
+        read.set()
+        return SimpleNamespace(rss=7 * 2**20)
+
+    def after_a_reading(strategy, epoch=CRWN.eval_epoch):
+        for _ in range(2):  # its thread has stored the first once it makes the second
+            read.clear()
+            assert read.wait(60)
+        epoch(strategy)
+
+    plain()
+    monkeypatch.setattr(psutil.Process, "memory_info", memory_info)
+    monkeypatch.setattr(CRWN, "eval_epoch", after_a_reading)
+    assert reported("MaxRAMUsage_Stream", metrics.ram_usage_metrics(every=0.01, stream=True)) == [7]
 
 
 def test_the_confusion_matrix_counts_every_example():

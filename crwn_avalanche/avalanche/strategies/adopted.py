@@ -1,4 +1,4 @@
-"""One of Avalanche's strategies, or a user's, on our loop: the same batches, budget, devices and saving."""
+"""Run one of Avalanche's strategies, or a user's, on our loop: the same batches, budget, devices and saving."""
 
 import inspect
 import traceback
@@ -8,29 +8,31 @@ from typing import Any
 import avalanche
 
 from crwn_avalanche._utils.errors import CRWNError, warn
+from crwn_avalanche.avalanche.plugins import keeps_examples
+from crwn_avalanche.avalanche.saved_datasets import draws_at_random
 from crwn_avalanche.avalanche.strategies.base import ContinualStrategy
-from crwn_avalanche.avalanche.strategies.state import why_not_resumable
 from crwn_avalanche.avalanche.strategy_fixes import fixed_bases
 from crwn_avalanche.models.base import ContinualModel
 from crwn_avalanche.models.recipe import Recipe
 
 
 def adopt(foreign: type, **ours: Any) -> type:
-    """What the class overrides still comes first. ``ours`` are the arguments that it knows nothing of."""
+    """Derive a class that runs on our loop. Its own methods come first, and ``ours`` are further arguments."""
 
     class Adopted(ContinualStrategy):
         def __init__(self, **kwargs: Any) -> None:
             plugins = [*(kwargs.get("plugins") or []), *ours.get("plugins", [])]
             super().__init__(**{**kwargs, **ours, "plugins": plugins})
 
-        def _enter(self, experience: Any, piece: Any = None) -> None:
-            if not self._visits and (reason := why_not_resumable(self, experience)):
-                warn(f"A run of {foreign.__name__} cannot be resumed: {reason}.")
-            super()._enter(experience, piece)
-
-        def _learn(self, experience: Any, **kwargs: Any) -> None:
+        def train_experience(self, experience: Any, **kwargs: Any) -> None:
+            replays = not self.clock.train_exp_counter and any(map(keeps_examples, (self, *self.plugins)))
+            if replays and len(experience.dataset) and draws_at_random(experience.dataset):
+                warn(
+                    f"A run of {foreign.__name__} cannot be resumed: it replays examples with random "
+                    "transforms, which a checkpoint cannot hold."
+                )
             try:
-                super()._learn(experience, **kwargs)
+                super().train_experience(experience, **kwargs)
             except (AttributeError, NotImplementedError, ValueError) as error:
                 origin = Path(traceback.extract_tb(error.__traceback__)[-1].filename)
                 if not origin.is_relative_to(Path(avalanche.__file__).parent):
@@ -52,7 +54,7 @@ def build_adopted(
     evaluator: Any,
     **ours: Any,
 ) -> ContinualStrategy:
-    """``arguments`` are the class's own, and ``ours`` those of ``ContinualStrategy``."""
+    """Build a strategy. ``arguments`` are the class's own, and ``ours`` those of ``ContinualStrategy``."""
     optimizer = recipe.make_optimizer(model.parameters())
     parts = {"model": model, "optimizer": optimizer, "criterion": recipe.criterion, "evaluator": evaluator}
     # Its other defaults may follow from these, as DER's replay batch does from the training batch.

@@ -45,7 +45,7 @@ class ClosedForm(ContinualStrategy):
     def check_model_and_optimizer(self, **kwargs: Any) -> None:
         if self.train_steps or self.train_epochs != 1:
             raise CRWNError("ClosedForm takes one pass over the data: leave epochs at 1, and give no steps")
-        for label in self._labels:
+        for label in self.training_labels:
             self.model.add_task(label)
 
     @torch.no_grad()

@@ -60,8 +60,9 @@ class SupSup(ContinualStrategy):
         if infer_task and not isinstance(self.model, SupSupNet):
             raise CRWNError(f"infer_task needs a SupSupNet, not a {type(self.model).__name__}")
 
-    def _infers_tasks(self) -> bool:
-        return self.infer_task is not None
+    @property
+    def infers_tasks(self) -> bool:
+        return self.infer_task is not None or super().infers_tasks
 
     def _predict(self, batch: Any) -> Tensor:
         if self.infer_task is None or not isinstance(self.model, SupSupNet):
@@ -102,7 +103,7 @@ class MTL(ContinualStrategy):
             parts = [
                 e for e in experiences.origin_stream if e.current_experience <= experiences.current_experience
             ]
-        self._settle(parts[0])
+        self._settle_scenario(parts[0])
         mixed: list[int] = []
         for i, part in enumerate(parts):
             parts[i] = describe_data(self.model, part, extended=self.extend_tasks or mixed)

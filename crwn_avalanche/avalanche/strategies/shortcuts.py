@@ -1,40 +1,65 @@
-"""When a strategy may leave out work because nobody could tell the difference.
+"""When work may be left out, because nobody could tell the difference.
 
-Avalanche lets any plugin, metric or subclass look at anything, at any time. So the shortcuts are taken only
-while every part of a strategy is one whose code we know.
+Two shortcuts depend on this: FlyNet's gradients without autograd, and a run's reuse of scores. Avalanche lets
+any plugin, metric or subclass look at anything at any time, so both are taken only while every part of a
+strategy is one whose code we know.
 """
 
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from torch import nn
-from torch.nn.modules import module as torch_modules
 
+from crwn_avalanche._utils.torch_internals import has_hooks
+from crwn_avalanche.avalanche.internals import loss_function
 from crwn_avalanche.avalanche.plugins import only_keeps_score
+from crwn_avalanche.data.batches import Batches
+from crwn_avalanche.models.contexts.direct import DirectGradients
 
-if TYPE_CHECKING:
-    from crwn_avalanche.avalanche.strategies.loop import ExperienceLoop
+
+def direct_gradients(strategy: Any, assigned: int | None) -> DirectGradients | None:
+    """Return FlyNet's gradient function, if every batch is of the one task and nothing needs a step's graph."""
+    (label, *others), loader = strategy.training_labels, strategy.dataloader
+    if others or strategy.parallel == "data" or not isinstance(loader, Batches):
+        return None
+    if assigned is None and not (isinstance(loader.task_labels, int) and loader.task_labels == label):
+        return None
+    if not (_runs_only_known_code(strategy) and _has_mean_cross_entropy(strategy)):
+        return None
+    with strategy.fabric.autocast():
+        return DirectGradients.of(strategy.model, label)
 
 
-def is_plain(strategy: "ExperienceLoop") -> bool:
-    """Whether the strategy, its model and its loss are as shipped, and its plugins do no more than keep score."""
-    criterion, model = strategy._criterion, strategy.model
+def answers_by_label(strategy: Any) -> bool:
+    """Return whether a task is evaluated with the shared tensors and its own, and with nothing else."""
+    return not strategy.infers_tasks and _runs_only_known_code(strategy)
+
+
+def _runs_only_known_code(strategy: Any) -> bool:
+    """Return whether the strategy, its model and its loss are as shipped, and its plugins only keep score."""
+    criterion = loss_function(strategy)
     return (
         _as_shipped(strategy)
-        and _as_shipped(model)
+        and _as_shipped(strategy.model)
         and (criterion == strategy.recipe.criterion or type(criterion) is nn.CrossEntropyLoss)
         and all(map(only_keeps_score, strategy.plugins))
-        and not (model._forward_hooks or model._forward_pre_hooks or model._backward_hooks)
-        and not (torch_modules._global_forward_hooks or torch_modules._global_forward_pre_hooks)
+        and not has_hooks(strategy.model)
     )
 
 
-def answers_by_label(strategy: "ExperienceLoop") -> bool:
-    """Whether a plain strategy evaluates a task with the shared tensors and that task's own, and no others."""
-    return strategy.model.router is None and not strategy._infers_tasks() and is_plain(strategy)
-
-
 def _as_shipped(part: Any) -> bool:
-    """Of one of our classes, with none of its methods replaced."""
+    """Return whether an object is of one of our classes, with none of its methods replaced."""
     cls = type(part)
     replaced = (name for name, value in vars(part).items() if callable(value) and hasattr(cls, name))
     return cls.__module__.startswith("crwn_avalanche.") and not any(replaced)
+
+
+def _has_mean_cross_entropy(strategy: Any) -> bool:
+    loss = loss_function(strategy)
+    if type(loss) is not nn.CrossEntropyLoss:
+        return strategy.recipe.loss == "cross_entropy"
+    return (
+        loss.weight is None
+        and loss.reduction == "mean"
+        and not loss.label_smoothing
+        and loss.ignore_index < 0
+    )

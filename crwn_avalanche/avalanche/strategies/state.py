@@ -1,4 +1,4 @@
-"""Saving a strategy between tasks, and resuming it.
+"""Save a strategy between tasks, resume it, and weigh what it keeps.
 
 Optimisers start afresh on every task and random numbers are seeded task by task, so neither has a state
 to keep beyond the learning rates. Only between the pieces of an online stream is there more.
@@ -7,22 +7,26 @@ to keep beyond the learning rates. Only between the pieces of an online stream i
 import copy
 import dataclasses
 import re
+from collections.abc import Collection, Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from avalanche.benchmarks.utils import AvalancheDataset
 from avalanche.logging import BaseLogger
+from torch import Tensor
 from torch.utils.tensorboard import SummaryWriter
 
 from crwn_avalanche._utils.errors import CRWNError, differences, warn
 from crwn_avalanche._utils.registry import with_former_values
-from crwn_avalanche.avalanche.plugins import cannot_resume, is_observer, keeps_examples
+from crwn_avalanche.avalanche.plugins import is_avalanches_method, is_observer
 from crwn_avalanche.avalanche.saved_datasets import (
+    dataset_bytes,
     dataset_to_tensors,
-    draws_at_random,
     tensors_to_dataset,
 )
+from crwn_avalanche.avalanche.strategies.older_checkpoints import upgraded
 from crwn_avalanche.avalanche.strategies.online import OnlineTask
+from crwn_avalanche.avalanche.strategies.progress import Progress
 from crwn_avalanche.models.base import ContinualModel
 from crwn_avalanche.models.recipe import Recipe
 from crwn_avalanche.models.routing.router import Router
@@ -30,75 +34,120 @@ from crwn_avalanche.storage.checkpoint import Checkpoint
 from crwn_avalanche.storage.model import describe_model, restore_model, store_model
 from crwn_avalanche.storage.objects import Codec
 
-if TYPE_CHECKING:
-    from crwn_avalanche.avalanche.strategies.base import ContinualStrategy
 
+class Saver:
+    """Writes and reads the checkpoints of one ``ContinualStrategy``.
 
-def save_strategy(strategy: "ContinualStrategy", checkpoint: Checkpoint, extra: Any = None) -> None:
-    """``extra`` is any JSON value, which ``resume_strategy`` gives back."""
-    codec = codec_for(strategy, checkpoint)
-    try:
-        document = {
-            "model": store_model(strategy.model, checkpoint),
-            "settings": _settings(strategy),
-            "state": {name: codec.encode(value, name) for name, value in state_of(strategy).items()},
-            "extend_tasks": strategy.extend_tasks,
-            "extra": extra,
+    Args:
+        built_in: The attributes that its constructor sets. Any other is a subclass's, and is saved.
+    """
+
+    def __init__(self, strategy: Any, built_in: Collection[str]) -> None:
+        self._strategy, self._built_in = strategy, built_in
+        self._latest: Checkpoint | None = None  # it knows which of its files are up to date
+
+    def save(self, progress: Progress, folder: str | Path, overwrite: bool) -> None:
+        strategy, checkpoint = self._strategy, Checkpoint(folder)
+        if checkpoint.exists() and not overwrite:
+            if self._latest and self._latest.folder == checkpoint.folder:
+                checkpoint = self._latest
+            if checkpoint.is_foreign():
+                raise CRWNError(f"{folder} holds another checkpoint: resume it, or pass overwrite=True")
+        self._latest, codec = checkpoint, _codec(strategy, checkpoint)
+        try:
+            document = {
+                "model": store_model(strategy.model, checkpoint),
+                "settings": _settings(strategy),
+                "state": {name: codec.encode(value, name) for name, value in self._state(progress).items()},
+                "extend_tasks": strategy.extend_tasks,
+                "extra": strategy.checkpoint_extra,
+            }
+            checkpoint.commit({**document, "not_saved": _summarised(codec.lost)})
+        except OSError as error:
+            raise CRWNError(
+                f"could not save to {checkpoint.folder}: {error.strerror or error}. The last good checkpoint is "
+                "kept."
+            ) from None
+        _warn("could not be saved", codec.lost)
+
+    def resume(self, folder: str | Path) -> Progress:
+        """Fill the strategy from a checkpoint, and return the progress that it had made."""
+        strategy, checkpoint = self._strategy, Checkpoint(folder)
+        document = checkpoint.read()
+        if "state" not in document:
+            raise CRWNError(f"{checkpoint.folder} holds a model alone: give load(folder) to a new strategy")
+        _check_resumable(strategy, document := upgraded(document), checkpoint.folder)
+        restore_model(strategy.model, document["model"], checkpoint)
+        codec, current = _codec(strategy, checkpoint), self._state(Progress())
+        state = {
+            name: codec.decode(stored, current.get(name), name, strategy.device)
+            for name, stored in document["state"].items()
         }
-        checkpoint.commit({**document, "not_saved": _summarised(codec.lost)})
-    except OSError as error:
-        raise CRWNError(
-            f"could not save to {checkpoint.folder}: {error.strerror or error}. The last good checkpoint is kept."
-        ) from None
-    _warn("could not be saved", codec.lost)
+        vars(strategy).update(state["strategy"])
+        for group, rate in zip(strategy.optimizer.param_groups, state["rates"], strict=False):
+            group["lr"] = rate
+        strategy.extend_tasks |= document["extend_tasks"]
+        strategy.checkpoint_extra, self._latest = document["extra"], checkpoint
+        _warn("was not restored", [*document["not_saved"], *codec.lost])
+        unfinished = {key: OnlineTask.from_plain(plain) for key, plain in state["unfinished"].items()}
+        return Progress(state["visits"], unfinished)
+
+    def kept_bytes(self, progress: Progress) -> int:
+        """Weigh what a checkpoint would hold, without a backbone and the metrics."""
+        strategy, model, scales = self._strategy, self._strategy.model, _Scales()
+
+        def weigh_dataset(dataset: Any) -> None:
+            scales.bytes += dataset_bytes(dataset, model.catalog.preprocessing)
+
+        codec = _codec(strategy, scales)
+        codec.converters = {
+            "dataset": (AvalancheDataset, weigh_dataset, list),
+            "model": (ContinualModel, lambda other: scales.put("", other.state_dict()), list),
+        }
+        scales.put("", model.state_dict())
+        for name, value in self._state(progress).items():
+            if value is not strategy.evaluator:
+                codec.encode(value, name)
+        return scales.bytes + strategy.unsaved_bytes + model.image_digests.nbytes
+
+    def _state(self, progress: Progress) -> dict[str, Any]:
+        strategy = self._strategy
+        left_out = {*self._built_in, *strategy.not_saved}
+        return {
+            **_plugins(strategy),
+            "unfinished": {key: task.to_plain() for key, task in progress.unfinished.items()},
+            "strategy": {name: value for name, value in vars(strategy).items() if name not in left_out},
+            "visits": progress.visits,
+            "rates": [float(group["lr"]) for group in strategy.optimizer.param_groups],
+        }
 
 
-def resume_strategy(strategy: "ContinualStrategy", checkpoint: Checkpoint) -> Any:
-    document = upgraded(checkpoint.read())
-    if "state" not in document:
-        raise CRWNError(f"{checkpoint.folder} holds a model alone: give load(folder) to a new strategy")
+class _Scales:
+    """Stands in for a checkpoint, and weighs what would be put into it."""
+
+    def __init__(self) -> None:
+        self.bytes = 0
+
+    def put(self, role: str, tensors: Mapping[str, Tensor]) -> str:
+        self.bytes += sum(tensor.nbytes for key, tensor in tensors.items() if not key.startswith("backbone."))
+        return role
+
+
+def _check_resumable(strategy: Any, document: dict[str, Any], folder: Path) -> None:
+    """Refuse a checkpoint from which the strategy would not go on as an unbroken run does."""
     if lost := [path for path in document["not_saved"] if "(a dataset" in path]:
-        raise CRWNError(
-            f"{checkpoint.folder} cannot be resumed, since it lacks examples to replay: {lost[0]}"
-        )
+        raise CRWNError(f"{folder} cannot be resumed, since it lacks examples to replay: {lost[0]}")
+    owners = {"strategy": strategy, **_plugins(strategy)}
+    for path in document["not_saved"]:
+        if is_avalanches_method(owners.get(re.split(r"[.\[]| \(", path)[0])):
+            raise CRWNError(f"{folder} cannot be resumed, since it lacks state that training needs: {path}")
     then, now = document["settings"], _settings(strategy)
     if changed := differences(_comparable(then, now, strategy), _comparable(now, then, strategy)):
-        raise CRWNError(f"{checkpoint.folder} was saved with other settings: {'; '.join(changed)}")
-    restore_model(strategy.model, document["model"], checkpoint)
-    strategy._unfinished = {}
-    strategy.extend_tasks |= document["extend_tasks"]
-    codec, current = codec_for(strategy, checkpoint), state_of(strategy)
-    state = {
-        name: codec.decode(stored, current.get(name), name, strategy.device)
-        for name, stored in document["state"].items()
-    }
-    strategy.__dict__.update(state["strategy"])
-    for key, plain in state.get("unfinished", {}).items():
-        strategy._unfinished[key] = OnlineTask.from_plain(plain)
-    for group, rate in zip(strategy.optimizer.param_groups, state["rates"], strict=False):
-        group["lr"] = rate
-    _warn("was not restored", [*document["not_saved"], *codec.lost])
-    return document["extra"]
+        raise CRWNError(f"{folder} was saved with other settings: {'; '.join(changed)}")
 
 
-def upgraded(document: dict[str, Any]) -> dict[str, Any]:
-    """Bring a checkpoint of an earlier release up to date. Those let other data go on with a task."""
-    return {"extend_tasks": True, **document}
-
-
-def why_not_resumable(strategy: "ContinualStrategy", experience: Any) -> str | None:
-    """What can be told before training. State that turns out to be unsaveable later is named by each save."""
-    if reason := next(filter(None, map(cannot_resume, (strategy, *strategy.plugins))), None):
-        return reason
-    if any(map(keeps_examples, (strategy, *strategy.plugins))) and draws_at_random(experience.dataset):
-        return "it replays examples with random transforms, which a checkpoint cannot hold"
-    return None
-
-
-def _comparable(
-    settings: dict[str, Any], other: dict[str, Any], strategy: "ContinualStrategy"
-) -> dict[str, Any]:
-    """Every argument that only the ``other`` settings have is added, with the value of the old behaviour."""
+def _comparable(settings: dict[str, Any], other: dict[str, Any], strategy: Any) -> dict[str, Any]:
+    """Add every argument that only the ``other`` settings have, with the value of the old behaviour."""
     model: dict[str, Any] = {**settings["model"], "network": None}  # a stored model brings its own
     arguments = with_former_values(type(strategy.model), model["arguments"], other["model"]["arguments"])
     # A backbone's folder may have moved, and its weights are in the checkpoint.
@@ -112,7 +161,7 @@ def _comparable(
     }
 
 
-def _plugins(strategy: "ContinualStrategy") -> dict[str, Any]:
+def _plugins(strategy: Any) -> dict[str, Any]:
     named: dict[str, Any] = {}
     for plugin in strategy.plugins:
         if not is_observer(plugin):
@@ -121,20 +170,7 @@ def _plugins(strategy: "ContinualStrategy") -> dict[str, Any]:
     return named
 
 
-def state_of(strategy: "ContinualStrategy") -> dict[str, Any]:
-    left_out = {*strategy._built_in, *strategy.not_saved}
-    added = {name: value for name, value in vars(strategy).items() if name not in left_out}
-    unfinished = {key: task.to_plain() for key, task in strategy._unfinished.items()}
-    return {
-        **_plugins(strategy),
-        **({"unfinished": unfinished} if unfinished else {}),
-        "strategy": added,  # what a subclass keeps
-        "visits": strategy._visits,
-        "rates": [float(group["lr"]) for group in strategy.optimizer.param_groups],
-    }
-
-
-def _settings(strategy: "ContinualStrategy") -> dict[str, Any]:
+def _settings(strategy: Any) -> dict[str, Any]:
     budget = {
         "steps": strategy.train_steps,
         "epochs": None if strategy.train_steps else strategy.train_epochs,
@@ -149,7 +185,7 @@ def _settings(strategy: "ContinualStrategy") -> dict[str, Any]:
     }
 
 
-def codec_for(strategy: "ContinualStrategy", checkpoint: Any) -> Codec:
+def _codec(strategy: Any, checkpoint: Any) -> Codec:
     def model_copy(state: dict[str, Any]) -> ContinualModel:
         model = copy.deepcopy(strategy.model)
         for label in set(model.task_labels) - set(state["tasks"]):

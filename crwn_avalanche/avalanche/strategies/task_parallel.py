@@ -1,4 +1,4 @@
-"""Ranks that each learn another task.
+"""Task-parallel training, in which each rank learns another task.
 
 Asked for one experience, the ranks also learn the next ones of its stream, and keep the results aside.
 Each is handed to the model, the metrics and the loggers when its own turn comes, so the user's loop sees
@@ -10,7 +10,7 @@ import copy
 import dataclasses
 import logging
 from collections.abc import Iterator, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from avalanche.evaluation.metric_results import MetricValue
 from avalanche.training.plugins import EvaluationPlugin
@@ -20,6 +20,7 @@ from lightning.fabric import Fabric
 from torch import Tensor
 
 from crwn_avalanche._utils.errors import CRWNError, check_choice, warn
+from crwn_avalanche.avalanche.internals import loss_function, periodic_streams, set_periodic_streams
 from crwn_avalanche.avalanche.plugins import is_observer, publish, spans_tasks
 from crwn_avalanche.avalanche.strategies.hardware import gather
 from crwn_avalanche.avalanche.strategies.metrics import TaskMetrics
@@ -27,12 +28,9 @@ from crwn_avalanche.avalanche.streams import is_piece
 from crwn_avalanche.models.base import ContinualModel
 from crwn_avalanche.models.phases import finish_training
 
-if TYPE_CHECKING:
-    from crwn_avalanche.avalanche.strategies.base import ContinualStrategy
-
 
 def choose_mode(wanted: str, model: ContinualModel, plugins: Sequence[Any], fabric: Fabric) -> str:
-    """``single``, ``task`` or ``data``."""
+    """Choose how the processes share the work: ``single``, ``task`` or ``data``."""
     check_choice("parallel", wanted, ("auto", "task", "data"))
     wrong = [f"{type(p).__name__} carries state from task to task" for p in plugins if spans_tasks(p)]
     if not model.independent_tasks:
@@ -67,7 +65,9 @@ class _Learned:
 
 
 class TaskParallel:
-    def __init__(self, strategy: "ContinualStrategy") -> None:
+    """Learns the experiences of one ``ContinualStrategy`` in rounds, each rank another."""
+
+    def __init__(self, strategy: Any) -> None:
         self.strategy = strategy
         self._ahead: dict[tuple, _Learned | None] = {}
         self._stream: Any = None
@@ -86,18 +86,18 @@ class TaskParallel:
                 "side. For the speed-up, train one experience a call, with only its own in eval_streams."
             )
         else:
-            known = any(map(strategy.model.has_task, strategy._labels_of(experience)))
+            known = any(map(strategy.model.has_task, strategy.labels_of(experience)))
             if key not in self._ahead or known or experience.origin_stream is not self._stream:
                 self._learn_round(experience, kwargs)
             learned = self._ahead.pop(key)
         if learned is None:  # also after bad input, whose error every rank then meets for itself
-            with strategy._alone():
-                strategy._learn(experience, **kwargs)
+            with strategy.working_alone():
+                strategy.train_experience(experience, **kwargs)
         else:
             self._commit(experience, learned)
 
     def _evaluates_other_tasks(self, experience: Any) -> bool:
-        watched = [other for stream in self.strategy._eval_streams for other in stream]
+        watched = [other for stream in periodic_streams(self.strategy) for other in stream]
         elsewhere = any(other.current_experience != experience.current_experience for other in watched)
         return self.strategy.eval_every >= 0 and elsewhere
 
@@ -105,22 +105,22 @@ class TaskParallel:
         s = self.strategy
         groups = [{k: v for k, v in group.items() if k != "params"} for group in s.optimizer.param_groups]
         budget = s.train_steps or -s.train_epochs
-        watched = [id(stream[0].origin_stream) for stream in s._eval_streams] if s.eval_every >= 0 else []
-        parts = [*map(id, (s.optimizer, s._criterion, *s.plugins)), *watched]
+        watched = [id(stream[0].origin_stream) for stream in periodic_streams(s)] if s.eval_every >= 0 else []
+        parts = [*map(id, (s.optimizer, loss_function(s), *s.plugins)), *watched]
         settings = repr((s.recipe, s.seed, s.train_mb_size, budget, groups, kwargs, parts))
         return experience.current_experience, len(experience.dataset), settings
 
     def _learn_round(self, experience: Any, kwargs: dict[str, Any]) -> None:
         strategy, fabric = self.strategy, self.strategy.fabric
-        jobs = [(experience, strategy._eval_streams)]
-        taken = {*strategy.model.task_labels, *strategy._labels_of(experience)}
+        jobs = [(experience, periodic_streams(strategy))]
+        taken = {*strategy.model.task_labels, *strategy.labels_of(experience)}
         while len(jobs) < fabric.world_size:
             position = experience.current_experience + len(jobs)
-            watched = strategy._eval_streams if strategy.eval_every >= 0 else []
+            watched = periodic_streams(strategy) if strategy.eval_every >= 0 else []
             upcoming, *own = (_at(e.origin_stream, position) for e in [experience, *(s[0] for s in watched)])
-            if upcoming is None or None in own or taken & set(strategy._labels_of(upcoming)):
+            if upcoming is None or None in own or taken & set(strategy.labels_of(upcoming)):
                 break
-            taken.update(strategy._labels_of(upcoming))
+            taken.update(strategy.labels_of(upcoming))
             jobs.append((upcoming, [[other] for other in own]))
         keys = [self._key(job, kwargs) for job, _ in jobs]
         mine = None
@@ -136,18 +136,17 @@ class TaskParallel:
     ) -> _Learned:
         """Learn with copies of the metrics and a clock at zero, and leave the strategy as it was."""
         strategy, model = self.strategy, self.strategy.model
-        labels = strategy._labels_of(experience)
+        labels = strategy.labels_of(experience)
         new = [label for label in labels if not model.has_task(label)]
         clock, recorder = Clock(), _Recorder()
         clock.train_exp_counter = strategy.clock.train_exp_counter + ahead
         metrics = copy.deepcopy(strategy.evaluator.metrics)
         plugins = [plugin for plugin in strategy.plugins if not is_observer(plugin)]
-        aside = {"_eval_streams": eval_streams, "_visits": dict(strategy._visits), "_is_ahead": ahead > 0}
-        with self._using(metrics, [recorder], clock, plugins, **aside):
+        with self._using(metrics, [recorder], clock, plugins, ahead > 0), self._watching(eval_streams):
             self._evaluate(kwargs)  # gives EarlyStopping the value that it starts from
             recorder.values.clear()
             clock.total_iterations = 0
-            strategy._learn(experience, **kwargs)
+            strategy.train_experience(experience, **kwargs)
         tensors = {key: value.cpu() for label in labels for key, value in model.task_state(label).items()}
         for label in new:
             model.remove_task(label)
@@ -157,7 +156,7 @@ class TaskParallel:
 
     def _commit(self, experience: Any, learned: _Learned) -> None:
         strategy, evaluator, clock = self.strategy, self.strategy.evaluator, self.strategy.clock
-        strategy._enter(experience)
+        strategy.enter_experience(experience)
         strategy.model.load_state_dict(learned.tensors, strict=False)
         finish_training(strategy.model, [])
         # Metrics such as forgetting must hear which task was learned, but have nothing new to say.
@@ -185,14 +184,23 @@ class TaskParallel:
 
     @contextlib.contextmanager
     def _using(
-        self, metrics: list, loggers: list, clock: Clock, plugins: list, **others: Any
+        self, metrics: list, loggers: list, clock: Clock, plugins: list, ahead: bool | None = None
     ) -> Iterator[None]:
         strategy = self.strategy
         evaluator = EvaluationPlugin(metrics, loggers=loggers, collect_all=False)
         swaps = {id(strategy.evaluator): evaluator, id(strategy.clock): clock}
         plugins = [swaps.get(id(plugin), plugin) for plugin in plugins]
-        with strategy._alone(evaluator=evaluator, clock=clock, plugins=plugins, **others):
+        with strategy.working_alone(ahead, evaluator=evaluator, clock=clock, plugins=plugins):
             yield
+
+    @contextlib.contextmanager
+    def _watching(self, eval_streams: list) -> Iterator[None]:
+        before = periodic_streams(self.strategy)
+        set_periodic_streams(self.strategy, eval_streams)
+        try:
+            yield
+        finally:
+            set_periodic_streams(self.strategy, before)
 
 
 _RUNNING = ("train_iterations", "total_iterations")
@@ -207,7 +215,7 @@ class _Recorder:
 
 
 def _at(stream: Any, position: int) -> Any:
-    """The experience at this position of the whole stream, if ``stream``, which may be a slice, holds it."""
+    """Return the experience at this position of the whole stream, if ``stream``, which may be a slice, holds it."""
     if not isinstance(stream, Sequence):
         return None
     positions = getattr(stream, "slice_ids", None) or range(len(stream))

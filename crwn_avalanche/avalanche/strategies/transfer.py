@@ -1,6 +1,6 @@
-"""Starting each new task from what the earlier ones know."""
+"""Start each new task from what the earlier ones know."""
 
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from avalanche.core import SupervisedPlugin
@@ -9,10 +9,8 @@ from crwn_avalanche._utils.errors import CRWNError, check_int
 from crwn_avalanche._utils.seeding import derive_seed
 from crwn_avalanche.avalanche.benchmarks.loading import examples_of
 from crwn_avalanche.avalanche.datasets import batches_of
+from crwn_avalanche.avalanche.strategies.base import ContinualStrategy
 from crwn_avalanche.models.contexts.mixing import blended_context, fit_blend, set_context
-
-if TYPE_CHECKING:
-    from crwn_avalanche.avalanche.strategies.base import ContinualStrategy
 
 
 class BlendPlugin(SupervisedPlugin):
@@ -38,12 +36,12 @@ class BlendPlugin(SupervisedPlugin):
         check_int("examples", examples)
         self.examples = examples
 
-    def before_training(self, strategy: "ContinualStrategy", **kwargs: Any) -> None:
+    def before_training(self, strategy: ContinualStrategy, **kwargs: Any) -> None:
         if strategy.parallel == "task":
             raise CRWNError("BlendPlugin needs the earlier tasks to be finished: use parallel='data'")
 
-    def before_training_exp(self, strategy: "ContinualStrategy", **kwargs: Any) -> None:
-        model, labels = strategy.model, strategy._labels
+    def before_training_exp(self, strategy: ContinualStrategy, **kwargs: Any) -> None:
+        model, labels = strategy.model, strategy.training_labels
         new = [t for t in labels if torch.equal(model.task_vector(t), model.task_vector(t, initial=True))]
         known = [label for label in model.task_labels if label not in new]
         for label in new if known else ():

@@ -66,7 +66,8 @@ class Run(Experiment):
         return has_results or Checkpoint(self.folder).exists()
 
     def _resume(self) -> None:
-        self.progress = Progress(**self.strategy._resume(self.folder))
+        self.strategy.resume(self.folder)
+        self.progress = Progress(**self.strategy.checkpoint_extra)
         self.check_code(self.progress.code, self.folder)
         self.progress.code = self.code
         self.metrics.sizes = dict(enumerate(self.test_sizes))  # checkpoints of 0.1 lack them
@@ -131,7 +132,8 @@ class Run(Experiment):
             progress.task_names = self.benchmark.task_names[:learned]
             progress.fingerprint = self.benchmark.data.fingerprints[learned - 1]
             progress.event_sizes = self.events.sizes() if self.events else {}
-            self.strategy._save(self.folder, extra=vars(progress))
+            self.strategy.checkpoint_extra = vars(progress)
+            self.strategy.save(self.folder)
         if not self.events:
             return
         # The results grow with the square of the tasks. They are never ahead of the checkpoint.
