@@ -11,7 +11,7 @@ _BASES = {
     "strategies": ["avalanche.strategies.base.ContinualStrategy"],
     "models": [
         "models.encoded.EncodedModel",
-        "models.closed_form.base.SolvedModel",
+        "models.closed_form.summed.SummedModel",
         "models.adapters.base.NetworkModel",
     ],
 }

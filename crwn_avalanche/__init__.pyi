@@ -35,6 +35,7 @@ from .models.baselines.mtl import MTLNet as MTLNet
 from .models.baselines.network import NetworkBaseline as NetworkBaseline
 from .models.baselines.psp import PSPNet as PSPNet
 from .models.baselines.supsup import SupSupNet as SupSupNet
+from .models.closed_form.base import ClosedFormModel as ClosedFormModel
 from .models.closed_form.fecam import FeCAM as FeCAM
 from .models.closed_form.ncm import NCM as NCM
 from .models.closed_form.net import ClosedFormNet as ClosedFormNet

@@ -1,4 +1,4 @@
-"""The checks that every model of this package passes, to run on a method of your own."""
+"""Checks of the model contract, to run on a method of your own."""
 
 import copy
 import tempfile
@@ -8,9 +8,8 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 
-from crwn_avalanche.models.abilities import Solvable
 from crwn_avalanche.models.base import ContinualModel
-from crwn_avalanche.models.closed_form.sums import Portion
+from crwn_avalanche.models.closed_form.base import ClosedFormModel
 from crwn_avalanche.models.phases import finish_training, start_training
 from crwn_avalanche.storage.model import load, save
 
@@ -40,6 +39,10 @@ def check_model(
             _fit(model, label, x + (label - 5) / 20, y, steps)  # each task has inputs of its own
         return model.eval()
 
+    backbone = arguments.get("backbone", arguments.get("network"))
+    if isinstance(untrained := trained([]), ClosedFormModel):
+        _check_updates(untrained, backbone)
+
     random_state, model = torch.get_rng_state(), trained()
     state, logits = copy.deepcopy(model.state_dict()), {label: model(x, label) for label in _LABELS}
     _expect(
@@ -47,8 +50,9 @@ def check_model(
     )
     _expect(logits[3].shape == (12, 3), "logits have the shape (batch, classes)")
     _expect(model.task_labels == list(_LABELS), "tasks keep their labels and their order")
-    before, after = (F.cross_entropy(trained([5], steps=steps)(x, 5), y) for steps in (0, 20))
-    _expect(bool(after < before), "training lowers the loss")
+    if not isinstance(model, ClosedFormModel):
+        before, after = (F.cross_entropy(trained([5], steps=steps)(x, 5), y) for steps in (0, 20))
+        _expect(bool(after < before), "training lowers the loss")
 
     mixed = torch.tensor([3, 7, -2, 7] * 3)
     singly = torch.cat([model(x[i : i + 1], int(label)) for i, label in enumerate(mixed)])
@@ -60,14 +64,15 @@ def check_model(
     unmoved = torch.equal(trained([3])(x, 3), logits[3]) and torch.equal(trained([7])(x, 7), logits[7])
     _expect(unmoved == model.independent_tasks, "independent_tasks says whether tasks affect each other")
     with torch.autocast("cpu", torch.bfloat16):
-        rough = model(x, 3).float()
-    _expect(bool((rough - logits[3]).norm() < 0.1 * logits[3].norm()), "bfloat16 is close to full precision")
+        low_precision = model(x, 3).float()
+    _expect(
+        bool((low_precision - logits[3]).norm() < 0.1 * logits[3].norm()),
+        "bfloat16 is close to full precision",
+    )
 
     other = trained([], seed=1)
     other.load_state_dict(state)
-    with tempfile.TemporaryDirectory() as folder:
-        save(model, folder)
-        loaded = load(folder, backbone=copy.deepcopy(arguments.get("backbone", arguments.get("network"))))
+    loaded = _reloaded(model, backbone)
     _expect(_same(loaded, state) and loaded.task_labels == list(_LABELS), "save and load keep all tensors")
     model.add_task(-2)
     copies = {"a state_dict brings": other, "a checkpoint brings": loaded, "a returning task keeps": model}
@@ -76,14 +81,37 @@ def check_model(
             all(torch.equal(one(x, label), logits[label]) for label in _LABELS),
             f"{what} all that was learned",
         )
-    model._drop_task(-2)
-    whole = sum(tensor.nbytes for tensor in model.state_dict().values())
-    _expect(whole == sum(map(model.stored_bytes, (None, 7, 3))), "a removed task leaves no tensor behind")
+    if model.can_forget(-2):
+        model.remove_task(-2)
+        _expect(_same(model, trained([7, 3]).state_dict()), "a removed task leaves no trace")
+
+
+def _check_updates(model: ClosedFormModel, backbone: Any) -> None:
+    """Check a closed-form model on five classes that are easy to tell apart, and arrive in two updates."""
+    draws, y = torch.Generator().manual_seed(0), torch.arange(60) % 5
+    x = torch.randn(5, *model.input_shape, generator=draws)[y]
+    x += 0.01 * torch.randn(x.shape, generator=draws)
+    early = y < 2
+    model.partial_fit(x[early], y[early])
+    loaded, tensors, state = _reloaded(model, backbone), model.state_dict(), copy.deepcopy(model.state_dict())
+
+    model.partial_fit(x[~early], y[~early])
+    _expect(all(torch.equal(tensors[key], state[key]) for key in state), "update changes no tensor in place")
+    _expect(model.scores(model.encode(x)).shape == (60, 5), "the scores grow with the classes")
+    _expect(torch.equal(model(x).argmax(1), y), "new classes are learned, and earlier ones are kept")
+    loaded.partial_fit(x[~early], y[~early])
+    _expect(torch.equal(loaded(x), model(x)), "a stored model goes on learning as the original does")
+
+
+def _reloaded(model: ContinualModel, backbone: Any) -> Any:
+    with tempfile.TemporaryDirectory() as folder:
+        save(model, folder)
+        return load(folder, backbone=copy.deepcopy(backbone))
 
 
 def _fit(model: ContinualModel, label: int, x: torch.Tensor, y: torch.Tensor, steps: int) -> None:
     model.add_task(label)
-    if not isinstance(model, Solvable):
+    if not isinstance(model, ClosedFormModel):
         start_training(model, [label])
         optimizer = torch.optim.AdamW(model.parameters(), lr=0.003, weight_decay=0.1)
         for _ in range(steps):
@@ -91,8 +119,7 @@ def _fit(model: ContinualModel, label: int, x: torch.Tensor, y: torch.Tensor, st
             F.cross_entropy(model(x, label), y).backward()
             optimizer.step()
     elif steps:
-        model.accumulate(sums := model.new_sums(), model.encode(x), y)
-        model.solve(sums, Portion(lambda rows: model.encode(x[rows]), y))
+        model.partial_fit(x, y)
     finish_training(model, [label])
 
 

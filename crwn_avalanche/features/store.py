@@ -38,11 +38,6 @@ def pixel_keys(pixels: Tensor) -> list[bytes]:
     return image_keys((pixels.float() * 65535).round_().add_(0.0))  # adding turns -0 into 0
 
 
-def image_numbers(images: Tensor) -> Tensor:
-    """The first 64 bits of each of the ``image_keys``."""
-    return torch.tensor([int.from_bytes(key[:8], "little", signed=True) for key in image_keys(images)])
-
-
 @dataclasses.dataclass(frozen=True)
 class FeatureStore:
     """The features of one encoder."""

@@ -4,8 +4,6 @@ from typing import Any, Protocol, runtime_checkable
 
 from torch import Tensor
 
-from crwn_avalanche.models.closed_form.sums import Portion
-
 
 @runtime_checkable
 class OneLayer(Protocol):
@@ -37,17 +35,3 @@ class Projects(Protocol):
 class InfersTask(Protocol):
     def infer_task(self, x: Tensor, *, per_image: bool = False) -> Any:
         """The label of the batch's task, or a tensor with one for each input."""
-
-
-@runtime_checkable
-class Solvable(Protocol):
-    """Learns without gradients. It changes only in ``solve``, so bad data leaves no trace in it."""
-
-    def new_sums(self) -> Any:
-        """A module whose buffers are zero, and add up over examples and over processes."""
-
-    def accumulate(self, sums: Any, features: Tensor, labels: Tensor) -> None:
-        """Add examples, given as the result of ``encode``."""
-
-    def solve(self, sums: Any, portion: Portion) -> Any:
-        """Take in these sums, which are used up, beside all earlier ones. ``portion`` has their examples."""

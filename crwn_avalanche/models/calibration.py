@@ -1,8 +1,7 @@
-"""From a closed-form model's scores to a probability, and to the verdict that an image is like no known class."""
+"""Calibration of a closed-form model's scores: probabilities, and a threshold for unknown images."""
 
 import bisect
 import dataclasses
-import math
 
 import torch
 import torch.nn.functional as F
@@ -10,14 +9,12 @@ from torch import Tensor
 
 # The share of the known classes' own images that is flagged as unknown.
 _FLAGGED = 0.05
-# Scores change as classes arrive, so all earlier evidence counts for no more than this many examples.
-_REMEMBERED = 500
 _FEWEST_TO_FLAG = 20
 
 
 @dataclasses.dataclass(frozen=True)
 class Calibration:
-    """Fitted to the scores of examples that the read-out was solved without.
+    """A temperature and a threshold, fitted to the scores of held-out examples.
 
     Attributes:
         scale: The probabilities are the softmax of the scores, bent at the ``knee``, times this.
@@ -45,33 +42,31 @@ class Calibration:
 
 
 def _bent(scores: Tensor, knee: float | None) -> Tensor:
-    """The scores of outputs that are ruled out stay as far below the others as they are."""
+    """Return ``asinh(scores / knee)``, but leave outputs that are ruled out as far below the others as they are."""
     return scores if knee is None else torch.minimum((scores / knee).asinh(), scores.clamp_max(0) + 100)
 
 
-def calibrate(
-    scores: Tensor, labels: Tensor, before: Calibration | None, knee: float | None
-) -> Calibration | None:
-    """``scores (n, classes)`` of held-out examples, with columns for the classes seen so far alone."""
-    if not len(labels) or scores.shape[1] < 2:
-        return before
-    floor = float(scores.double().amax(1).quantile(_FLAGGED))
-    scores, count = _bent(scores.cpu().double(), knee), len(labels)
+def class_weights(labels: Tensor) -> Tensor:
+    """Return a weight for each example, so that all classes count alike and the weights add up to 1."""
+    weights = 1 / labels.bincount()[labels].double()
+    return weights / weights.sum()
+
+
+def calibrate(scores: Tensor, labels: Tensor, knee: float | None) -> Calibration:
+    """Fit a calibration to the ``scores (n, classes)`` of held-out examples, with all classes counting alike."""
+    weights = class_weights(labels)
+    best, order = scores.double().amax(1).sort()
+    floor = float(best[(weights[order].cumsum(0) - _FLAGGED).abs().argmin()])
+    scores, count = _bent(scores.double(), knee), len(labels)
     # As in Platt's scaling, examples that are all right leave a little doubt, where they would mean certainty.
     doubt = 1 / (count + 2) if (scores.argmax(1) == labels).all() else 0.0
     margin = float(scores.topk(2).values.diff().abs().median().clamp_min(1e-12))
     scales = torch.logspace(-2, 2.5, 181).double() / margin
 
     def loss(step: int) -> float:
-        return float(F.cross_entropy(scores * scales[step], labels, label_smoothing=doubt))
+        losses = F.cross_entropy(scores * scales[step], labels, reduction="none", label_smoothing=doubt)
+        return float(weights @ losses)
 
     # The loss is convex in the scale, so the best is the first after which it no longer falls.
-    scale = float(
-        scales[bisect.bisect_left(range(len(scales) - 1), True, key=lambda i: loss(i) <= loss(i + 1))]
-    )
-    if before is None:
-        return Calibration(scale, floor, count, knee)
-    old = min(before.examples, _REMEMBERED) / (min(before.examples, _REMEMBERED) + count)
-    if before.knee == knee:  # a stored model's scale may belong to scores that were not bent
-        scale = math.exp(old * math.log(before.scale) + (1 - old) * math.log(scale))
-    return Calibration(scale, old * before.floor + (1 - old) * floor, before.examples + count, knee)
+    step = bisect.bisect_left(range(len(scales) - 1), True, key=lambda i: loss(i) <= loss(i + 1))
+    return Calibration(float(scales[step]), floor, count, knee)

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 from crwn_avalanche._utils.errors import CRWNError
 from crwn_avalanche.data.images import plain_name
 from crwn_avalanche.models.base import ContinualModel
-from crwn_avalanche.models.closed_form.base import SolvedModel
+from crwn_avalanche.models.closed_form.base import ClosedFormModel
 
 _NUMBER = re.compile(r"([0-9]{1,18})(\.0*)?")
 
@@ -101,7 +101,7 @@ class ClassMatcher:
 
 
 def _outputs_in_use(model: ContinualModel) -> list[int]:
-    if isinstance(model, SolvedModel):
+    if isinstance(model, ClosedFormModel):
         return model.counts.nonzero()[:, 0].tolist()
     return (~model.catalog.absent(None)).nonzero()[:, 0].tolist() if model.tasks else []
 

@@ -10,7 +10,7 @@ from crwn_avalanche.data.images import natural_key
 from crwn_avalanche.data.tasks import TensorTask
 from crwn_avalanche.features.chunks import cores
 from crwn_avalanche.models.catalog import Task
-from crwn_avalanche.models.closed_form.base import SolvedModel
+from crwn_avalanche.models.closed_form.base import ClosedFormModel
 from crwn_avalanche.serving.class_names import ClassMatcher
 from crwn_avalanche.serving.examples import Example, as_tensors
 from crwn_avalanche.serving.new_task import free_label
@@ -18,7 +18,7 @@ from crwn_avalanche.training.features import encode_all
 
 
 def add_examples(
-    model: SolvedModel, examples: Sequence[Example], matcher: ClassMatcher, tasks_are_given: bool
+    model: ClosedFormModel, examples: Sequence[Example], matcher: ClassMatcher, tasks_are_given: bool
 ) -> float | None:
     """Learn the examples, and return the model's own estimate of its accuracy.
 
@@ -40,7 +40,7 @@ def add_examples(
     return accuracy
 
 
-def _enter_classes(model: SolvedModel, name: str, classes: set[int], is_given: bool) -> int | None:
+def _enter_classes(model: ClosedFormModel, name: str, classes: set[int], is_given: bool) -> int | None:
     """Give the classes to the task that they belong to, so that no other task answers with them.
 
     Returns that task's label, or None if every class has a task already.

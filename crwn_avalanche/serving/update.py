@@ -15,7 +15,7 @@ from crwn_avalanche._utils.seeding import generator
 from crwn_avalanche.data.images import natural_key, plain_name
 from crwn_avalanche.data.tasks import stratified_split
 from crwn_avalanche.models.base import ContinualModel
-from crwn_avalanche.models.closed_form.base import SolvedModel
+from crwn_avalanche.models.closed_form.base import ClosedFormModel
 from crwn_avalanche.models.phases import evaluating
 from crwn_avalanche.models.recipe import Recipe
 from crwn_avalanche.serving.class_names import ClassMatcher
@@ -66,7 +66,7 @@ def update_model(
     test = [each for each in test if not each.known_as and each.digest not in digests]
     tasks_before, label, estimate = len(model.tasks), None, None
     with _undone_on_failure(model), evaluating(model):
-        if isinstance(model, SolvedModel):
+        if isinstance(model, ClosedFormModel):
             several = len({each.task for each in given}) > 1
             estimate = add_examples(model, examples, matcher, task is not None or several)
         else:
@@ -82,7 +82,7 @@ def _check_learns(model: ContinualModel, task: str | None) -> None:
     name = type(model).__name__
     if task is not None and not task.strip():
         raise CRWNError("the name of a task cannot be empty")
-    if isinstance(model, SolvedModel):
+    if isinstance(model, ClosedFormModel):
         return
     if not (model.independent_tasks and model.needs_task_labels):
         raise NotApplicable(

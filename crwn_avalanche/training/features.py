@@ -17,8 +17,8 @@ from crwn_avalanche._utils.errors import machine_memory
 from crwn_avalanche.data.digests import image_digests
 from crwn_avalanche.data.loading import KeptTask
 from crwn_avalanche.features.chunks import cores
-from crwn_avalanche.models.abilities import Solvable
 from crwn_avalanche.models.base import ContinualModel
+from crwn_avalanche.models.closed_form.base import ClosedFormModel
 from crwn_avalanche.models.guard import Guard
 
 _CHUNK = 128
@@ -62,7 +62,7 @@ class FeatureCache:
     def _features_of(self, model: ContinualModel, data: Any) -> Tensor:
         if data not in self._features:
             self._evict()
-            digests: list[Tensor] | None = [] if isinstance(model, Solvable) else None
+            digests: list[Tensor] | None = [] if isinstance(model, ClosedFormModel) else None
             self._features[data] = encode_all(model, data, digests)
             if digests:
                 self._digests[data] = torch.cat(digests)

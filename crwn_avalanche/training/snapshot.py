@@ -1,19 +1,18 @@
-"""Putting a model back as it was, when training is refused or broken off."""
+"""Rollback of a model whose training is refused or interrupted."""
 
 import copy
 from collections.abc import Iterable, Sequence
-from typing import Any
 
 import torch
 from torch import Tensor
 
 from crwn_avalanche.models.base import ContinualModel
-from crwn_avalanche.models.closed_form.base import SolvedModel
+from crwn_avalanche.models.closed_form.base import ClosedFormModel
 from crwn_avalanche.models.phases import finish_training
 
 
 def changing_tensors(model: ContinualModel, labels: Sequence[int]) -> list[Tensor]:
-    """What training on these tasks may change of the model as it stands: parameters and batch statistics."""
+    """Return the parameters and batch statistics that training on these tasks may change."""
     own = [p for label in labels if model.has_task(label) for p in model.task(label).parameters()]
     held = set(model.held_parameters)
     parameters = [p for p in (*own, *model.shared_parameters()) if p.requires_grad or p in held]
@@ -35,11 +34,7 @@ class Snapshot:
         self._tasks = [(owner.tasks, dict(owner.tasks.items())) for owner in owners]
         self._behind = {} if model.router is None else dict(model.router._behind)
         self._copies: list[tuple[Tensor, Tensor]] = []
-        # Solving puts new sums and read-outs in the place of the old, so those need no copy.
-        self._replaced: dict[str, Any] = {}
-        if isinstance(model, SolvedModel):
-            self._replaced = {name: getattr(model, name) for name in ("sums", "num_classes", "image_digests")}
-            self._replaced.update(model.named_buffers(recurse=False))
+        self._roll_back = model.savepoint() if isinstance(model, ClosedFormModel) else lambda: None
 
     def keep(self, tensors: Iterable[Tensor]) -> None:
         self._copies += [(tensor, tensor.detach().clone()) for tensor in tensors]
@@ -54,6 +49,5 @@ class Snapshot:
             self._model.router._behind = self._behind
         for tensor, before_training in self._copies:
             tensor.copy_(before_training)
-        for name, value in self._replaced.items():
-            setattr(self._model, name, value)
+        self._roll_back()
         self._model.metadata = self._metadata

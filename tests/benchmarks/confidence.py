@@ -16,7 +16,7 @@ for run in sys.argv[2:]:
     model = load(run)
     with torch.no_grad():
         scores = torch.cat([model(tests.inputs(rows)) for rows in torch.arange(len(tests)).split(500)])
-    known = model.sums.counts[tests.targets] > 0
+    known = model.counts[tests.targets] > 0
     probabilities = model.catalog.probabilities(scores)[known]
     error = multiclass_calibration_error(probabilities, tests.targets[known], scores.shape[1], n_bins=15)
     flagged = model.catalog.calibration.is_unknown(scores).float()

@@ -5,9 +5,9 @@ import torch
 import torch.nn.functional as F
 
 from crwn_avalanche import ClosedFormNet
-from crwn_avalanche.models.closed_form import ridge
-from crwn_avalanche.models.closed_form.blend import blended
-from crwn_avalanche.models.closed_form.sums import Sums
+from crwn_avalanche.models.closed_form.algebra import ridge
+from crwn_avalanche.models.closed_form.algebra.balance import pattern_matched
+from crwn_avalanche.models.closed_form.algebra.sums import ClassSums, Examples
 
 DRAWS = torch.Generator().manual_seed(0)
 # Class 2 has no examples, and the others have very different numbers.
@@ -22,11 +22,12 @@ def fitted(**settings):
     return model
 
 
-def solved(x, y, held):
-    sums = Sums(12, 5, torch.device("cpu"))
-    sums.add(x, y)
-    readout, scores = ridge.solve(sums, 3.0, x[held], y[held])
-    return blended(sums, readout, 0.75, x[held], y[held], scores)
+def solved(rows, held):
+    sums = ClassSums(12, 5, torch.device("cpu"))
+    sums.add(X[rows], Y[rows])
+    examples = Examples(X[held], Y[held], torch.tensor([rows.count(row) for row in held]))
+    solution = ridge.solve(sums, 3.0, examples)
+    return pattern_matched(sums, solution.readout, examples, solution.scores, 0.75)
 
 
 def test_a_blend_is_the_projection_of_the_scores_on_the_pattern_of_a_class():
@@ -41,21 +42,13 @@ def test_a_blend_is_the_projection_of_the_scores_on_the_pattern_of_a_class():
 
 
 @pytest.mark.parametrize("row", [0, 31, 45])
-def test_a_held_out_example_is_scored_as_by_a_model_that_never_saw_it(row):
-    others = torch.arange(len(Y)) != row
-    readout, _ = solved(X[others], Y[others], [0])
-    torch.testing.assert_close(solved(X, Y, [5, row])[1][1], readout @ X[row].double())
+@pytest.mark.parametrize("copies", [1, 3])
+def test_a_held_out_example_is_scored_as_by_a_model_that_never_saw_it(row, copies):
+    others = [other for other in range(len(Y)) if other != row]
+    readout, _ = solved(others, [1])
+    torch.testing.assert_close(solved(others + copies * [row], [5, row])[1][1], readout @ X[row].double())
 
 
 def test_only_squares_blend_unless_asked():
     assert [fitted(encoder=name).blend for name in ("squares", "blocks", "gaussian")] == [True, False, False]
     assert not torch.allclose(fitted(encoder="blocks", blend=True)(NEW), fitted(encoder="blocks")(NEW))
-
-
-def test_sums_without_examples_are_blended_too():
-    model = ClosedFormNet(12, 5, encoder="squares", units=40, ridge=1.0)
-    sums = model.new_sums()
-    model.absorb(model.new_sums())
-    model.accumulate(sums, model.encode(X), Y)
-    model.absorb(sums)
-    torch.testing.assert_close(model(NEW), fitted()(NEW))

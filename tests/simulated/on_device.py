@@ -27,7 +27,7 @@ from crwn_avalanche.avalanche.strategies import hardware
 from crwn_avalanche.avalanche.strategies.adopted import build_adopted
 from crwn_avalanche.cli import main
 from crwn_avalanche.features.encoders.base import Encoder
-from crwn_avalanche.models.abilities import Solvable
+from crwn_avalanche.models.closed_form.base import ClosedFormModel
 
 pytestmark = pytest.mark.filterwarnings("error:This state")
 
@@ -113,7 +113,7 @@ VARIANTS |= {
 
 
 def strategy_for(model, **options):
-    if isinstance(model, Solvable):
+    if isinstance(model, ClosedFormModel):
         return crwn.ClosedForm(model=model, evaluator=evaluator(), **options)
     cls = crwn.ICaRL if isinstance(model, crwn.ICaRLNet) else crwn.CRWN
     return cls(model=model, recipe=RECIPE, evaluator=evaluator(), **options)
@@ -141,7 +141,7 @@ STRATEGIES |= {
 def test_every_strategy(name, tmp_path):
     cls, options = STRATEGIES[name]
     model = small(cls.default_model)
-    options = {"recipe": None if isinstance(model, Solvable) else RECIPE, **options}
+    options = {"recipe": None if isinstance(model, ClosedFormModel) else RECIPE, **options}
 
     def make(**where):
         return cls(model=copy.deepcopy(model), evaluator=evaluator(), **options, **where)

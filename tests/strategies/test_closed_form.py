@@ -13,7 +13,7 @@ from crwn_avalanche import CRWN, ClosedForm, ClosedFormNet, CRWNError, FlyNet, S
 
 
 def strategy_for(encoder="local", classes=10, units=600, **options):
-    model = ClosedFormNet(num_classes=classes, units=units, encoder=encoder)
+    model = ClosedFormNet(num_classes=classes, units=units, encoder=encoder, ridge=30.0, balance=0.0)
     return ClosedForm(model=model, evaluator=evaluator(), **options)
 
 
@@ -60,10 +60,11 @@ def test_a_class_never_seen_is_never_predicted():
     assert model(x * 9).argmax(1).unique().tolist() == [3, 12]
 
 
-def test_the_state_does_not_grow_with_the_data_and_keeps_its_digits(benchmark):
-    model = strategy_for("pooled").model
+def test_the_state_stops_growing_with_the_data_and_keeps_its_digits(benchmark):
+    model, (x, y) = ClosedFormNet(units=600, sample_size=50), everything(benchmark.data.train)
+    model.partial_fit(x[:50], y[:50])
     before = model.stored_bytes(None)
-    model.partial_fit(*everything(benchmark.data.train))
+    model.partial_fit(x[50:], y[50:])
     assert model.float().stored_bytes(None) == before and not model.costly_encoding
 
 
@@ -101,7 +102,7 @@ def test_a_gram_matrix_too_large_is_refused_before_the_encoder_is_drawn(monkeypa
 def test_misuse_is_named(benchmark):
     with pytest.raises(CRWNError, match="one pass"):
         strategy_for(train_epochs=2)
-    with pytest.raises(CRWNError, match="needs a ClosedFormNet"):
+    with pytest.raises(CRWNError, match="trains a ClosedFormModel, which FlyNet is not"):
         ClosedForm(model=FlyNet(expansion=1))
     with pytest.raises(CRWNError, match="use the ClosedForm strategy"):
         CRWN(model=strategy_for().model, evaluator=None).train(benchmark.train_stream[0])

@@ -18,8 +18,8 @@ from crwn_avalanche.avalanche.benchmarks.stream import Experience
 from crwn_avalanche.avalanche.datasets import batches_of
 from crwn_avalanche.avalanche.streams import unsliced
 from crwn_avalanche.data.preprocessing import Preprocessing
-from crwn_avalanche.models.abilities import Solvable
 from crwn_avalanche.models.base import ContinualModel
+from crwn_avalanche.models.closed_form.base import ClosedFormModel
 
 _SAMPLE = 16  # the examples that a signature reads
 
@@ -43,7 +43,7 @@ def aligned(model: ContinualModel, experience: Any, label: int | None = None) ->
     names = list(dict.fromkeys([*known, *theirs]))
     if names == theirs or len(set(known)) < len(known):
         return experience
-    if len(names) <= model.num_classes or isinstance(model, Solvable):
+    if len(names) <= model.num_classes or isinstance(model, ClosedFormModel):
         return experience.renumbered(names)
     if model.needs_task_labels and not model.has_task(label) and not {*known} & {*theirs}:
         return experience  # so is one behind a router, if it shares no class with the others

@@ -80,7 +80,10 @@ def _completed(
     if stored.get("name") == name:
         values |= {key: value for key, value in former_values(target, stored).items() if key in values}
     given = checked(given, parameters, f"{where}.", config.folder, name)
-    values |= given | (target.dependent_defaults(given) if section == "model" else {})
+    dependent = target.dependent_defaults(given) if section == "model" else {}
+    if stored.get("name") == name:  # a run goes on with the defaults that it began with
+        dependent = {key: stored.get(key, values.get(key)) for key in dependent}
+    values |= given | dependent
     for key, parameter in parameters.items():
         if key not in values and parameter.default is inspect.Parameter.empty:
             raise CRWNError(f"{where}.{key} is missing, and has no default")

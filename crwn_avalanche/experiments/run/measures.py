@@ -14,7 +14,7 @@ from avalanche.training.supervised import Cumulative
 
 from crwn_avalanche.data.tasks import classes_of
 from crwn_avalanche.experiments.run.experiment import Experiment
-from crwn_avalanche.models.abilities import Solvable
+from crwn_avalanche.models.closed_form.base import ClosedFormModel
 
 _LIBRARIES = ("crwn-avalanche", "torch", "torchvision", "lightning", "avalanche-lib", "numpy", "llvmlite")
 _version = functools.cache(importlib.metadata.version)
@@ -104,7 +104,7 @@ def _conditions(run: Experiment, strategy: Any, progress: Progress) -> dict[str,
         "test_sizes": run.test_sizes,
         "backbone": None if run.model.backbone is None else _backbone(run.model.backbone) | progress.network,
         "budget": None
-        if isinstance(run.model, Solvable)
+        if isinstance(run.model, ClosedFormModel)
         else _budget(run.config.recipe, [*map(len, data.train)]),
         "upper_bound": bool(getattr(strategy, "joint", False)) or isinstance(strategy, Cumulative),
     }

@@ -7,7 +7,7 @@ from crwn_avalanche._utils.errors import CRWNError
 from crwn_avalanche.experiments.config.config import Config, value_of, with_values
 from crwn_avalanche.experiments.config.sections import complete, named
 from crwn_avalanche.experiments.config.space import Range, Space, read_space
-from crwn_avalanche.models.abilities import Solvable
+from crwn_avalanche.models.closed_form.base import ClosedFormModel
 from crwn_avalanche.models.recipe import Recipe
 
 _RATE_FACTOR = 300
@@ -42,7 +42,7 @@ def space_of(config: Config, completed: Config, held: Collection[str]) -> Space:
 
 
 def _default_space(config: Config) -> Iterator[tuple[str, Range]]:
-    if not issubclass(named("model", config.model)[0], Solvable):
+    if not issubclass(named("model", config.model)[0], ClosedFormModel):
         rates = {"lr": Recipe.lr, "first_task_lr": None} | config.recipe
         for name in ("lr", "first_task_lr"):
             if rate := rates[name]:

@@ -9,15 +9,15 @@ from typing_extensions import Unpack
 
 from crwn_avalanche._utils.errors import check_memory, check_number
 from crwn_avalanche._utils.registry import register
-from crwn_avalanche.models.closed_form import ridge as regression
-from crwn_avalanche.models.closed_form.base import SolvedModel
-from crwn_avalanche.models.closed_form.sums import Sums
+from crwn_avalanche.models.closed_form.algebra.matrices import whitening
+from crwn_avalanche.models.closed_form.algebra.sums import ClassSums
+from crwn_avalanche.models.closed_form.summed import SAMPLE_SIZE, SummedModel
 from crwn_avalanche.models.encoded import EncoderOptions
 
 
 @register("model")
-class FeCAM(SolvedModel):
-    """The Mahalanobis distance to each class, by a correlation matrix of its own, on features of unit length.
+class FeCAM(SummedModel):
+    """Predicts the nearest class by a Mahalanobis distance of its own, on features of unit length.
 
     It keeps ``12 × features²`` bytes a class.
 
@@ -33,10 +33,11 @@ class FeCAM(SolvedModel):
         num_classes: int = 10,
         *,
         shrinkage: float = 3.0,
+        sample_size: int = SAMPLE_SIZE,
         seed: int = 0,
         **options: Unpack[EncoderOptions],
     ) -> None:
-        super().__init__(input_shape, num_classes, seed=seed, **options)
+        super().__init__(input_shape, num_classes, sample_size=sample_size, seed=seed, **options)
         check_number("shrinkage", shrinkage)
         check_memory(
             f"{num_classes:,} covariances of {self.size:,} features", 48 * num_classes * self.size**2
@@ -48,15 +49,15 @@ class FeCAM(SolvedModel):
     def vectors(self, features: Tensor) -> Tensor:
         return F.normalize(super().vectors(features))
 
-    def fit(self, sums: Sums) -> dict[str, Tensor]:
+    def fit(self, sums: ClassSums) -> dict[str, Tensor]:
         whitenings, means = torch.zeros_like(sums.gram), sums.means
         for label in sums.counts.nonzero()[:, 0].tolist():
             covariance = sums.gram[label] / sums.counts[label] - means[label].outer(means[label])
             covariance.diagonal().add_(self.shrinkage * covariance.diagonal().mean() + 1e-12)
             deviations = covariance.diagonal().sqrt()
-            whitenings[label] = regression.whitening(covariance / deviations.outer(deviations))
+            whitenings[label] = whitening(covariance / deviations.outer(deviations))
         return {"whitenings": whitenings, "centres": (means[:, None] @ whitenings)[:, 0]}
 
-    def scores(self, vectors: Tensor, **read_out: Tensor) -> Tensor:
-        """The squared distance, negated."""
-        return -(vectors @ read_out["whitenings"] - read_out["centres"][:, None]).square().sum(2).T
+    def read(self, vectors: Tensor, readout: dict[str, Tensor]) -> Tensor:
+        """Return the squared distances, negated."""
+        return -(vectors @ readout["whitenings"] - readout["centres"][:, None]).square().sum(2).T

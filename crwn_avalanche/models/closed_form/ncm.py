@@ -8,13 +8,13 @@ from torch import Tensor
 from typing_extensions import Unpack
 
 from crwn_avalanche._utils.registry import register
-from crwn_avalanche.models.closed_form.base import SolvedModel
-from crwn_avalanche.models.closed_form.sums import Sums
+from crwn_avalanche.models.closed_form.algebra.sums import ClassSums
+from crwn_avalanche.models.closed_form.summed import SAMPLE_SIZE, SummedModel
 from crwn_avalanche.models.encoded import EncoderOptions
 
 
 @register("model")
-class NCM(SolvedModel):
+class NCM(SummedModel):
     """Predicts the class whose mean has the largest cosine with the input."""
 
     products = "none"
@@ -24,14 +24,15 @@ class NCM(SolvedModel):
         input_shape: Sequence[int] | int = (1, 28, 28),
         num_classes: int = 10,
         *,
+        sample_size: int = SAMPLE_SIZE,
         seed: int = 0,
         **options: Unpack[EncoderOptions],
     ) -> None:
-        super().__init__(input_shape, num_classes, seed=seed, **options)
+        super().__init__(input_shape, num_classes, sample_size=sample_size, seed=seed, **options)
         self._start(directions=torch.zeros(num_classes, self.size))
 
-    def fit(self, sums: Sums) -> dict[str, Tensor]:
+    def fit(self, sums: ClassSums) -> dict[str, Tensor]:
         return {"directions": F.normalize(sums.means)}
 
-    def scores(self, vectors: Tensor, **read_out: Tensor) -> Tensor:
-        return F.normalize(vectors) @ read_out["directions"].T
+    def read(self, vectors: Tensor, readout: dict[str, Tensor]) -> Tensor:
+        return F.normalize(vectors) @ readout["directions"].T

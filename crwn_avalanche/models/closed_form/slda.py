@@ -3,22 +3,23 @@
 from collections.abc import Sequence
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 from typing_extensions import Unpack
 
 from crwn_avalanche._utils.errors import check_memory, check_number
 from crwn_avalanche._utils.registry import register
-from crwn_avalanche.models.closed_form import ridge as regression
-from crwn_avalanche.models.closed_form.base import SolvedModel
-from crwn_avalanche.models.closed_form.sums import Sums, symmetric
+from crwn_avalanche.models.closed_form.algebra.matrices import symmetric, whitening
+from crwn_avalanche.models.closed_form.algebra.sums import ClassSums, Examples
+from crwn_avalanche.models.closed_form.summed import SAMPLE_SIZE, SummedModel
 from crwn_avalanche.models.encoded import EncoderOptions
 
 
 @register("model")
-class SLDA(SolvedModel):
-    """A Gaussian for each class, all with one covariance.
+class SLDA(SummedModel):
+    """Models each class as a Gaussian, all with one covariance.
 
-    That is the exact covariance within the classes, where the paper's running estimate depends on the order.
+    It is the exact covariance within the classes, whereas the paper's running estimate depends on the order.
 
     Args:
         shrinkage: The share of the covariance that is replaced by a sphere of the same variance.
@@ -30,24 +31,49 @@ class SLDA(SolvedModel):
         num_classes: int = 10,
         *,
         shrinkage: float = 0.1,
+        sample_size: int = SAMPLE_SIZE,
         seed: int = 0,
         **options: Unpack[EncoderOptions],
     ) -> None:
-        super().__init__(input_shape, num_classes, seed=seed, **options)
+        super().__init__(input_shape, num_classes, sample_size=sample_size, seed=seed, **options)
         check_number("shrinkage", shrinkage, below=1)
         check_memory(f"the covariance of {self.size:,} features", 8 * 8 * self.size**2)
         self.shrinkage = shrinkage
-        self._start(whitening=torch.zeros(self.size, self.size), centres=torch.zeros(num_classes, self.size))
+        self._start(
+            origin=torch.zeros(self.size),
+            whitening=torch.zeros(self.size, self.size),
+            centres=torch.zeros(num_classes, self.size),
+        )
 
-    def fit(self, sums: Sums) -> dict[str, Tensor]:
-        covariance = (symmetric(sums.gram) - sums.by_class.T @ sums.means) / sums.counts.sum()
-        # Classes of one example each have no variance, but the data's own size still gives a scale.
-        variance = covariance.diagonal().mean() + 1e-6 * sums.means.square().mean() + 1e-30
-        covariance.mul_(1 - self.shrinkage).diagonal().add_(self.shrinkage * variance)
-        whitening = regression.whitening(covariance)
-        return {"whitening": whitening, "centres": sums.means @ whitening}
+    def fit(self, sums: ClassSums) -> dict[str, Tensor]:
+        count = sums.counts.sum()
+        covariance = (symmetric(sums.gram) - sums.by_class.T @ sums.means) / count
+        # Measured from the data's mean, a large offset neither sets the scale nor cancels the digits of a distance.
+        origin = (sums.by_class.sum(0) / count).float().double()
+        means = (sums.means - origin) * (sums.counts > 0)[:, None]
+        # Classes of one example each have no variance, but their distances still give a scale.
+        spread = (sums.counts.double() @ means.square()).mean() / count
+        variance = covariance.diagonal().clamp_min(0).mean() + 1e-6 * spread + 1e-30
+        rounding = 1e-13 * sums.gram.diagonal() / count
+        covariance.mul_(1 - self.shrinkage).diagonal().add_(self.shrinkage * variance + rounding)
+        matrix = whitening(covariance)
+        return {"origin": origin, "whitening": matrix, "centres": means @ matrix}
 
-    def scores(self, vectors: Tensor, **read_out: Tensor) -> Tensor:
-        """Half the squared Mahalanobis distance, negated."""
-        white, centres = vectors @ read_out["whitening"], read_out["centres"]
+    def solve(self, examples: Examples) -> tuple[dict[str, Tensor], Tensor]:
+        """Return the read-out and leave-one-out scores. Folds would shift all distances where examples are few."""
+        readout, (vectors, labels, copies) = self.fit(self.sums), examples
+        white = (vectors.double() - readout["origin"]) @ readout["whitening"]
+        own, counts = white - readout["centres"][labels], self.sums.counts.double()
+        # Without an example, its class's mean moves away, and the covariance loses a term of rank one.
+        further = counts[labels] / (counts[labels] - copies)
+        lost, length = (1 - self.shrinkage) * copies * further / counts.sum(), own.square().sum(1)
+        along = (own * white).sum(1, keepdim=True) - own @ readout["centres"].T
+        gain = lost / (1 - lost * length).clamp_min(1e-9)  # by the Sherman-Morrison formula
+        scores = self.read(vectors.double(), readout) - gain[:, None] * along.square() / 2
+        is_own = F.one_hot(labels, self.num_classes).bool()
+        return readout, torch.where(is_own, scores * further[:, None] ** 2, scores)
+
+    def read(self, vectors: Tensor, readout: dict[str, Tensor]) -> Tensor:
+        """Return half the squared Mahalanobis distances, negated."""
+        white, centres = (vectors - readout["origin"]) @ readout["whitening"], readout["centres"]
         return white @ centres.T - (centres.square().sum(1) + white.square().sum(1, keepdim=True)) / 2

@@ -9,8 +9,8 @@ from support import evaluator, learn, same_state
 import crwn_avalanche as crwn
 from crwn_avalanche import NCM, SLDA, ClosedForm, ClosedFormNet, FeCAM, RanPAC
 from crwn_avalanche.models.calibration import calibrate
-from crwn_avalanche.models.closed_form import ridge
-from crwn_avalanche.models.closed_form.sums import Sums
+from crwn_avalanche.models.closed_form.algebra import ridge
+from crwn_avalanche.models.closed_form.algebra.sums import ClassSums, Examples
 
 
 def clouds(count, classes=6, noise=1.0, seed=0):
@@ -56,6 +56,18 @@ def test_streaming_lda():
     torch.testing.assert_close(fitted(SLDA(12, 6, shrinkage=0.3))(NEW), expected, atol=1e-3, rtol=1e-3)
 
 
+@pytest.mark.parametrize(("name", "tolerance"), [("slda", 0.02), ("ncm", 1e-6), ("fecam", 1e-5)])
+def test_held_out_scores_are_those_of_a_model_without_the_example(name, tolerance):
+    """With five examples a class, a fold has one of each. LDA's formula neglects terms of 1 / examples."""
+    count = 300 if name == "slda" else 30
+    model = fitted(MODELS[name](), X[:count], Y[:count])
+    examples = model._examples()
+    firsts = [0] if name == "slda" else [0, 5, 10, 15, 20, 25]
+    others = (model.sample.features[firsts, None] != X[:count]).any(2).all(0)
+    expected = fitted(MODELS[name](), X[:count][others], Y[:count][others])(model.sample.features[firsts])
+    torch.testing.assert_close(model.solve(examples)[1][firsts].float(), expected, atol=1e-5, rtol=tolerance)
+
+
 def test_fecam():
     unit, expected = F.normalize(X), []
     for c in range(6):
@@ -72,49 +84,59 @@ def regression(hidden, y, penalty):
     return torch.linalg.solve(system, hidden.T @ F.one_hot(y, 6).double())
 
 
-def best_on_held_out(hidden, penalties):
-    held = torch.arange(300) // 6 % 5 == 1
-    errors = [
-        hidden[held].double() @ regression(hidden[~held], Y[~held], p) - F.one_hot(Y[held]) for p in penalties
-    ]
-    return penalties[int(np.argmin([float(error.square().sum()) for error in errors]))]
+def best_by_leaving_one_out(hidden):
+    """The power of √10 with the least loss, by the textbook formula of the hat matrix."""
+    hidden, targets = hidden.double(), F.one_hot(Y).double()
+
+    def loss(penalty):
+        kernel = hidden @ hidden.T
+        hat = kernel @ (kernel + penalty * torch.eye(len(kernel))).inverse()
+        return float(((targets - hat @ targets) / (1 - hat.diagonal())[:, None]).square().sum())
+
+    return min((10 ** (k / 2) for k in range(-6, 12)), key=loss)
 
 
-def test_ranpac_chooses_its_ridge_as_17_solves_would():
-    model = fitted(RanPAC(12, 6, units=400))
-    hidden = (X @ model.weight).relu()
-    assert model.catalog.ridge == pytest.approx(best_on_held_out(hidden, [10.0**k for k in range(-8, 9)]))
-    expected = (NEW @ model.weight).relu().double() @ regression(hidden, Y, model.catalog.ridge)
+@pytest.mark.parametrize("order", [(2, 0, 1), (0, 1, 2)])
+@pytest.mark.parametrize("name", ["RanPAC", "ClosedFormNet"])
+def test_the_ridge_is_the_best_for_the_examples_of_all_tasks(name, order):
+    options = {} if name == "RanPAC" else {"encoder": "blocks", "balance": 0.0}
+    model = getattr(crwn, name)(12, 2, units=400, **options)
+    for task in order:
+        fitted(model, X[task == Y // 2], Y[task == Y // 2])
+    best = best_by_leaving_one_out(model.vectors(X))
+    assert model.catalog.ridge == pytest.approx(best)
+    expected = model.vectors(NEW).double() @ regression(model.vectors(X), Y, best)
     torch.testing.assert_close(model(NEW), expected.float(), atol=2e-3, rtol=0)
 
 
-def test_held_out_sums_choose_the_ridge_that_the_examples_of_all_tasks_would():
-    model = ClosedFormNet(12, 2, encoder="blocks", units=400, balance=0.0)
-    for task in (2, 0, 1):
-        fitted(model, X[task == Y // 2], Y[task == Y // 2])
-    best = best_on_held_out(model.hidden(X), [10 ** (k / 2) for k in range(-6, 6)])
-    assert model.catalog.ridge == pytest.approx(best)
-    expected = model.hidden(NEW).double() @ regression(model.hidden(X), Y, best)
-    torch.testing.assert_close(model(NEW), expected.float(), atol=1e-3, rtol=0)
+def summed(x, y):
+    sums = ClassSums(x.shape[1], 6, torch.device("cpu"))
+    sums.add(x, y)
+    return sums
 
 
-def test_the_scores_for_calibration_are_those_of_a_read_out_without_the_example():
-    sums = Sums(12, 6, torch.device("cpu"))
-    sums.add(X, Y)
-    expected = X[0].double() @ regression(X[1:], Y[1:], 3.0)
-    torch.testing.assert_close(ridge.solve(sums, 3.0, X[:1], Y[:1])[1][0], expected)
+@pytest.mark.parametrize("copies", [1, 3])
+def test_leave_one_out_scores_are_those_of_a_read_out_without_the_example_and_its_copies(copies):
+    rows = [0] * copies + [*range(1, 300)]
+    solution = ridge.solve(summed(X[rows], Y[rows]), 3.0, Examples(X[:1], Y[:1], torch.tensor([copies])))
+    torch.testing.assert_close(solution.scores[0], X[0].double() @ regression(X[1:], Y[1:], 3.0))
 
 
-@pytest.mark.parametrize("penalty", [30.0, 1e-3])
+def test_the_shift_of_the_ridge_is_the_gauss_newton_step_of_finite_differences():
+    sums, examples = summed(X, Y), Examples(X, Y, torch.ones_like(Y))
+    here, there = (ridge.solve(sums, 300 * np.exp(step), examples, shift=True) for step in (0, 1e-5))
+    slopes = (there.scores - here.scores) / 1e-5
+    expected = ((F.one_hot(Y) - here.scores) * slopes).sum() / slopes.square().sum()
+    assert here.shift == pytest.approx(float(expected), rel=1e-3)
+
+
+@pytest.mark.parametrize("penalty", [3000.0, 0.1])
 def test_the_solve_in_float32_equals_the_one_in_float64(penalty):
     wide = (X @ torch.randn(12, 600, generator=torch.Generator().manual_seed(0))).relu()
-    sums = Sums(600, 6, torch.device("cpu"))
-    sums.add(wide, Y)
-    readout, scores = ridge.solve(sums, 100 * penalty, wide[:5], Y[:5], rough=True)
-    torch.testing.assert_close(readout.T, regression(wide, Y, 100 * penalty), atol=1e-7, rtol=1e-4)
-    torch.testing.assert_close(
-        scores, ridge.solve(sums, 100 * penalty, wide[:5], Y[:5])[1], atol=1e-3, rtol=0
-    )
+    sums, examples = summed(wide, Y), Examples(wide[:5], Y[:5], torch.ones(5, dtype=torch.long))
+    quick = ridge.solve(sums, penalty, examples, float32=True)
+    torch.testing.assert_close(quick.readout.T, regression(wide, Y, penalty), atol=1e-7, rtol=1e-4)
+    torch.testing.assert_close(quick.scores, ridge.solve(sums, penalty, examples).scores, atol=1e-3, rtol=0)
 
 
 def test_calibration_finds_the_scale_of_bent_scores():
@@ -122,10 +144,34 @@ def test_calibration_finds_the_scale_of_bent_scores():
     truth = (3 * torch.randn(2000, 20, generator=draws)).softmax(1)
     expected = (3 * (truth / 0.1).asinh()).softmax(1)
     labels = expected.multinomial(1, generator=draws)[:, 0]
-    bent, straight = (calibrate(truth, labels, None, knee) for knee in (0.1, None))
+    bent = calibrate(truth, labels, 0.1)
     torch.testing.assert_close(bent.logits(truth).softmax(1), expected, atol=0.05, rtol=0)
     assert bent.logits(torch.tensor([-1e4]))[0] < -9e3 * bent.scale
-    assert calibrate(truth, labels, straight, 0.1).scale == bent.scale
+
+
+@pytest.mark.parametrize("offset", [1e5, 1.2345e9])
+def test_a_constant_feature_does_not_disturb_streaming_lda(offset):
+    def scores(constant):
+        model = fitted(SLDA(13, 6), F.pad(X, (0, 1), value=constant))
+        return model(F.pad(NEW, (0, 1), value=constant))
+
+    torch.testing.assert_close(scores(offset), scores(0.0), atol=0.05, rtol=0.01)
+
+
+def test_the_defaults_follow_the_inputs():
+    def encoder(*shape, **options):
+        return ClosedFormNet(*shape, units=20, **options).arguments["encoder"]
+
+    assert (encoder(12), encoder([12]), encoder((1, 8, 8))) == ("squares", "squares", "pooled")
+    assert encoder((1, 8, 8), backbone=torch.nn.Flatten()) == "squares"
+    assert ClosedFormNet(12).arguments["units"] == 78
+
+
+@pytest.mark.parametrize("scale", [1e-3, 1e3])
+def test_the_defaults_learn_rare_classes_of_vectors_at_any_scale(scale):
+    kept, (test, test_y) = (Y < 3) | (torch.arange(300) < 18), clouds(600, noise=0.5, seed=1)
+    model = fitted(ClosedFormNet(12), scale * (clouds(300, noise=0.5)[0] + 2)[kept], Y[kept])
+    assert (model(scale * (test + 2)).argmax(1) == test_y)[test_y >= 3].float().mean() > 0.9
 
 
 def stream(order, test=(NEW, NEW_Y), train=(X, Y)):
@@ -147,7 +193,7 @@ def test_any_order_ends_the_same_and_resumes(name, tmp_path):
     assert learn(second, stream([0, 1, 2]), second.resume(tmp_path)) == expected
     assert same_state(second.model, whole.model) and second.model.metadata == whole.model.metadata
     assert (
-        torch.equal(second.model.image_digests, whole.model.image_digests)
+        torch.equal(second.model.image_digests.digests, whole.model.image_digests.digests)
         and len(whole.model.image_digests) == 300
     )
 
@@ -206,7 +252,7 @@ def test_confidence_matches_accuracy_and_strangers_are_flagged_more_often(name):
 
 
 @pytest.mark.parametrize("name", ["ours", "slda", "fecam"])
-def test_an_export_has_the_calibrated_read_out_and_no_sums(name, tmp_path):
+def test_an_export_has_the_calibrated_read_out_and_neither_sums_nor_examples(name, tmp_path):
     onnxruntime = pytest.importorskip("onnxruntime")
     if torch.__version__ < "2.7":
         pytest.skip("export needs torch 2.7")
@@ -216,4 +262,5 @@ def test_an_export_has_the_calibrated_read_out_and_no_sums(name, tmp_path):
         None, {"inputs": NEW.numpy()}
     )
     np.testing.assert_allclose(probabilities, model.catalog.probabilities(model(NEW)), atol=1e-3)
-    assert model.sums.gram.any() and b"sums.gram" not in (tmp_path / "model.onnx").read_bytes()
+    assert model.sums.gram.any() and b"sums.gram" not in (stored := (tmp_path / "model.onnx").read_bytes())
+    assert model.sample.features[0].numpy().tobytes() not in stored
