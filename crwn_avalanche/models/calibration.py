@@ -46,7 +46,7 @@ def _bent(scores: Tensor, knee: float | None) -> Tensor:
     return scores if knee is None else torch.minimum((scores / knee).asinh(), scores.clamp_max(0) + 100)
 
 
-def class_weights(labels: Tensor) -> Tensor:
+def balanced_weights(labels: Tensor) -> Tensor:
     """Return a weight for each example, so that all classes count alike and the weights add up to 1."""
     weights = 1 / labels.bincount()[labels].double()
     return weights / weights.sum()
@@ -54,7 +54,7 @@ def class_weights(labels: Tensor) -> Tensor:
 
 def calibrate(scores: Tensor, labels: Tensor, knee: float | None) -> Calibration:
     """Fit a calibration to the ``scores (n, classes)`` of held-out examples, with all classes counting alike."""
-    weights = class_weights(labels)
+    weights = balanced_weights(labels)
     best, order = scores.double().amax(1).sort()
     floor = float(best[(weights[order].cumsum(0) - _FLAGGED).abs().argmin()])
     scores, count = _bent(scores.double(), knee), len(labels)

@@ -3,7 +3,7 @@
 import dataclasses
 import re
 import unicodedata
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
 import torch
 import torch.nn.functional as F
@@ -13,9 +13,6 @@ from crwn_avalanche._utils.errors import CRWNError, suggest
 from crwn_avalanche.data.preprocessing import Preprocessing
 from crwn_avalanche.models.calibration import Calibration
 from crwn_avalanche.models.recipe import ruled_out
-
-if TYPE_CHECKING:
-    from crwn_avalanche.models.base import ContinualModel
 
 _FIELDS = {
     "name": "task_names",
@@ -42,6 +39,22 @@ class Task:
     signatures: list[list[float]] | None = None
 
 
+class Catalogued(Protocol):
+    """What the catalog reads of the model that owns it."""
+
+    metadata: dict[str, Any]
+    input_shape: tuple[int, ...]
+    num_classes: int
+    needs_task_labels: bool
+
+    @property
+    def task_labels(self) -> list[int]: ...
+
+    def has_task(self, label: int) -> bool: ...
+
+    def task(self, label: int) -> Any: ...
+
+
 def _entry(key: str) -> Any:
     def put(catalog: "TaskCatalog", value: object) -> None:
         catalog._stored.pop(key, None)
@@ -51,7 +64,7 @@ def _entry(key: str) -> Any:
 
 
 class TaskCatalog:
-    """The only reader and writer of ``model.metadata``, which holds the catalog as the JSON that is stored."""
+    """Reads and writes ``model.metadata``, the JSON that is stored with a model. Nothing else touches it."""
 
     # The scenario that binds training and evaluation. None is the rule of format 1: every output may answer.
     scenario: str | None = _entry("scenario")
@@ -65,7 +78,7 @@ class TaskCatalog:
     # Whether the classes' names are known to be the data's own. Format 1 numbered those of a torch dataset.
     by_name: bool | None = _entry("by_name")
 
-    def __init__(self, model: "ContinualModel") -> None:
+    def __init__(self, model: Catalogued) -> None:
         self._model, self._stored = model, model.metadata
 
     def __getitem__(self, label: int) -> Task:
@@ -75,7 +88,7 @@ class TaskCatalog:
 
     @property
     def common(self) -> dict[str, Any]:
-        """All that is not one task's, as JSON values."""
+        """The entries that belong to no single task, as JSON values."""
         return {key: value for key, value in self._stored.items() if key not in _FIELDS.values()}
 
     def enter(self, task: Task) -> None:
@@ -139,7 +152,7 @@ class TaskCatalog:
         return str(label) if name is None else name
 
     def find(self, task: str | int) -> int:
-        """The label of a learned task. Text is a name first, and a label only if no task has that name."""
+        """Return the label of a learned task. Text is a name first, and a label only if no task has that name."""
         if not isinstance(task, str):
             self._model.task(task)
             return int(task)
@@ -154,7 +167,7 @@ class TaskCatalog:
         raise CRWNError(f"the model has no task with the name or label {task!r}. {suggest(task, names)}")
 
     def class_names(self, label: int | None) -> list[str]:
-        """A name for each output. One that was given none goes by its number."""
+        """Return a name for each output. One that was given none goes by its number."""
         names = (label is not None and self[label].class_names) or self.common_names
         return [*names, *map(str, range(len(names), self._model.num_classes))]
 
@@ -164,7 +177,7 @@ class TaskCatalog:
         return len({tuple(self.class_names(label)) for label in self._model.task_labels}) <= 1
 
     def absent(self, label: int | None) -> Tensor:
-        """The one rule for which outputs may not answer: those that the task had no examples of.
+        """Return a mask of the outputs that may not answer: those that the task had no examples of.
 
         With None, those that no learned task had examples of. The result is ``(classes,)`` on the CPU.
         """
@@ -181,10 +194,10 @@ class TaskCatalog:
         return self.scenario == "task" or (self.scenario == "class" and self._model.needs_task_labels)
 
     def restrict(self, logits: Tensor, label: int | None) -> Tensor:
-        """``logits`` with the ``absent`` outputs ruled out. Outputs that are no classes are left alone."""
+        """Rule the ``absent`` outputs out of ``logits``. Outputs that are no classes are left alone."""
         absent = F.pad(self.absent(label), (0, logits.shape[1] - self._model.num_classes))
         return ruled_out(logits, absent.to(logits.device))
 
     def among_seen(self, logits: Tensor) -> Tensor:
-        """For evaluation: in the class scenario, a model chooses among the classes seen so far."""
+        """Restrict ``logits`` to the classes seen so far, as evaluation in the class scenario does."""
         return self.restrict(logits, None) if self.scenario == "class" else logits

@@ -78,7 +78,7 @@ def test_later_calls_go_on_from_the_grown_model_and_count_no_image_twice():
     assert (update.images, update.new_classes, update.skipped) == ({"b": 10}, ["b"], 31)
     draw("zebra", 4, count=1)
     assert crwn.learn("grown", "zebra").accuracy is None
-    assert crwn.load("grown").sums.counts.tolist() == [20, 10, 10, 10, 1]
+    assert crwn.load("grown").counts.tolist() == [20, 10, 10, 10, 1]
 
 
 def test_a_new_task_leaves_the_old_ones_as_they_were():

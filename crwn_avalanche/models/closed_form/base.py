@@ -13,7 +13,7 @@ from crwn_avalanche._utils.devices import without_autocast
 from crwn_avalanche._utils.errors import CRWNError, NotApplicable
 from crwn_avalanche.data.digests import image_digests
 from crwn_avalanche.features.encoders.base import Encoder
-from crwn_avalanche.models.calibration import calibrate, class_weights
+from crwn_avalanche.models.calibration import balanced_weights, calibrate
 from crwn_avalanche.models.encoded import EncodedModel, EncoderOptions
 from crwn_avalanche.models.guard import Guard
 from crwn_avalanche.models.recipe import Recipe
@@ -112,7 +112,7 @@ class ClosedFormModel(EncodedModel):
             scores, labels = held_out[0].cpu()[:, seen], seen.cumsum(0)[held_out[1].cpu()] - 1
             if seen.sum() > 1 and self._recalibrates():
                 self.catalog.calibration = calibrate(scores, labels, self.knee)
-            return float(class_weights(labels)[scores.argmax(1) == labels].sum().clamp_max(1))
+            return float(balanced_weights(labels)[scores.argmax(1) == labels].sum().clamp_max(1))
         except BaseException:
             roll_back()
             raise
