@@ -8,10 +8,7 @@ import math
 import numbers
 import warnings
 from collections.abc import Collection, Iterator
-from pathlib import Path
 from typing import Any
-
-import psutil
 
 
 class CRWNError(ValueError):
@@ -67,24 +64,6 @@ def suggest(word: object, choices: Collection[str]) -> str:
     spelled = {choice.lower(): choice for choice in choices}
     close = difflib.get_close_matches(str(word).lower(), list(spelled), n=1, cutoff=0.7)
     return f"Did you mean {spelled[close[0]]!r}?" if close else f"Choose from: {', '.join(choices)}."
-
-
-def machine_memory() -> float:
-    """Return the machine's memory in bytes, or its container's limit if that is lower."""
-    total = psutil.virtual_memory().total
-    limit = Path("/sys/fs/cgroup/memory.max")
-    text = limit.read_text().strip() if limit.exists() else ""
-    return min(total, int(text)) if text.isdigit() else total
-
-
-def check_memory(what: str, size: float) -> None:
-    """Raise before an allocation of ``size`` bytes that would take more than half of the machine's memory."""
-    limit = machine_memory() / 2
-    if size > limit:
-        raise CRWNError(
-            f"{what} would need {size / 2**30:,.1f} GiB, and the limit is half of this machine's memory "
-            f"({limit / 2**30:,.1f} GiB). Choose a smaller size."
-        )
 
 
 def differences(old: Any, new: Any, name: str = "") -> list[str]:

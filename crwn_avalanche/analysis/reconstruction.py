@@ -12,7 +12,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from crwn_avalanche._utils.digests import tensors_digest
-from crwn_avalanche._utils.errors import CRWNError, NotApplicable, check_int, check_memory, check_number
+from crwn_avalanche._utils.errors import CRWNError, NotApplicable, check_int, check_number
+from crwn_avalanche._utils.memory import check_memory
 from crwn_avalanche._utils.seeding import generator
 from crwn_avalanche.analysis import inspection
 from crwn_avalanche.analysis.examples import Examples, by_task

@@ -5,7 +5,8 @@ import hashlib
 from pathlib import Path
 from typing import Any
 
-from crwn_avalanche._utils.errors import CRWNError, check_int, check_memory
+from crwn_avalanche._utils.errors import CRWNError, check_int
+from crwn_avalanche._utils.memory import check_memory
 from crwn_avalanche._utils.seeding import generator
 from crwn_avalanche.data.assembly import assemble
 from crwn_avalanche.data.duplicates import GroupedHoldout

@@ -6,7 +6,8 @@ from collections.abc import Callable, Iterable, Sequence
 import torch
 from torch import Tensor
 
-from crwn_avalanche._utils.errors import check_int, check_memory
+from crwn_avalanche._utils.errors import check_int
+from crwn_avalanche._utils.memory import check_memory
 from crwn_avalanche.models.tasks import TaskState
 
 

@@ -8,7 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from crwn_avalanche._utils.errors import CRWNError, check_memory
+from crwn_avalanche._utils.errors import CRWNError
+from crwn_avalanche._utils.memory import check_memory
 from crwn_avalanche.data.digests import UNLABELLED, image_digests
 from crwn_avalanche.data.labelled import read_labelled
 from crwn_avalanche.models.base import ContinualModel

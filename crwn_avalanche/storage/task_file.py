@@ -286,8 +286,10 @@ def _called(model: ContinualModel) -> str:
     network = (
         f"{sum(map(torch.numel, weights.values())):,} weights, digest {tensors_digest(weights, None)[:8]}"
     )
-    view = model.backbone.source.view
-    inputs = f"inputs of shape {model.input_shape}" + (f" shown at {view.shape[-1]} px" if view else "")
+    transform = model.backbone.source.transform
+    inputs = f"inputs of shape {model.input_shape}"
+    if transform is not None:
+        inputs += f" shown at {transform.shape[-1]} px"
     head = f", a head scaled by {model.head_scale:g}" * (model.head_scale != 1)
     return (
         f"{name} on {model.backbone.name} ({network}) with {model.describe_changes()}{head}, {inputs} and "

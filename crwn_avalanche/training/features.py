@@ -13,7 +13,7 @@ from torch import Tensor
 from tqdm import tqdm
 
 from crwn_avalanche._utils.devices import moved
-from crwn_avalanche._utils.errors import machine_memory
+from crwn_avalanche._utils.memory import machine_memory
 from crwn_avalanche.data.digests import image_digests
 from crwn_avalanche.data.loading import KeptTask
 from crwn_avalanche.features.chunks import cores

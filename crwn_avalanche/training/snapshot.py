@@ -32,7 +32,7 @@ class Snapshot:
         self._metadata = {key: copy.copy(value) for key, value in model.metadata.items()}
         owners = [model] if model.router is None else [model, model.router]
         self._tasks = [(owner.tasks, dict(owner.tasks.items())) for owner in owners]
-        self._behind = {} if model.router is None else dict(model.router._behind)
+        self._pending_fits = {} if model.router is None else dict(model.router.pending_fits)
         self._copies: list[tuple[Tensor, Tensor]] = []
         self._roll_back = model.savepoint() if isinstance(model, ClosedFormModel) else lambda: None
 
@@ -46,7 +46,7 @@ class Snapshot:
             tasks.clear()
             tasks.update(before)
         if self._model.router is not None:
-            self._model.router._behind = self._behind
+            self._model.router.pending_fits = self._pending_fits
         for tensor, before_training in self._copies:
             tensor.copy_(before_training)
         self._roll_back()

@@ -76,7 +76,7 @@ def check(tmp_path, pixels, pooled):
     model.metadata["preprocessing"] = {"shape": [3, 90, 131], "mean": [0.0], "std": [1.0]}
     crwn.save(model, tmp_path / "model")
     for each in (model, crwn.load(tmp_path / "model")):
-        ours = each.backbone.source.view(X)
+        ours = each.backbone.source.transform(X)
         assert ours.shape == pixels.shape and (ours - pixels).norm() < 0.02 * (pixels - pixels.mean()).norm()
         features, wanted = each.encode(X).split(each.backbone.widths, 1), pooled(ours).flatten(1)
         assert wanted.norm() > 0 and (features[0] - wanted).norm() <= 1e-3 * wanted.norm()

@@ -35,8 +35,8 @@ def behind(folder, **options):
 def test_a_network_of_transformers_is_fed_as_by_its_processor(tmp_path, kind):
     network, processor = transformers_folder(tmp_path / "net", kind)
     model, pixels = behind(tmp_path / "net"), processor(PHOTO, return_tensors="pt").pixel_values
-    torch.testing.assert_close(model.backbone.source.view(X), pixels, atol=0.03, rtol=0)
-    output = network.base_model(model.backbone.source.view(X))
+    torch.testing.assert_close(model.backbone.source.transform(X), pixels, atol=0.03, rtol=0)
+    output = network.base_model(model.backbone.source.transform(X))
     expected = output.pooler_output.flatten(1) if kind == "resnet" else output.last_hidden_state[:, 0]
     torch.testing.assert_close(model.encode(X), expected, atol=1e-5, rtol=1e-4)
 
@@ -50,7 +50,7 @@ def test_a_network_of_timm_is_fed_as_by_its_transform(tmp_path, name):
     network, timm = timm_folder(tmp_path / "net", name), pytest.importorskip("timm")
     transform = timm.data.create_transform(**timm.data.resolve_model_data_config(network))
     model = behind(tmp_path / "net", backbone_output="blocks")
-    seen = model.backbone.source.view(X)
+    seen = model.backbone.source.transform(X)
     torch.testing.assert_close(seen, transform(PHOTO)[None], atol=0.03, rtol=0)
     usual = network.forward_head(network.forward_features(seen), pre_logits=True)
     torch.testing.assert_close(model.encode(X)[:, : usual.shape[1]], usual, atol=1e-4, rtol=1e-3)
@@ -66,8 +66,8 @@ def test_size_and_crop_can_be_overridden_and_blocks_hold_the_mean_patch(tmp_path
     whole = processor(
         PHOTO.resize((8, 8), Image.BICUBIC), do_resize=False, do_center_crop=False, return_tensors="pt"
     )
-    torch.testing.assert_close(model.backbone.source.view(X), whole.pixel_values, atol=0.03, rtol=0)
-    tokens = network(model.backbone.source.view(X)).last_hidden_state
+    torch.testing.assert_close(model.backbone.source.transform(X), whole.pixel_values, atol=0.03, rtol=0)
+    tokens = network(model.backbone.source.transform(X)).last_hidden_state
     assert model.backbone.widths == [8] * 8
     torch.testing.assert_close(model.encode(X)[:, :16], torch.cat([tokens[:, 0], tokens[:, 1:].mean(1)], 1))
     rough = behind(tmp_path, backbone_size=8, backbone_crop=False, backbone_precision="bfloat16").encode(X)

@@ -94,7 +94,7 @@ def test_every_pixel_lies_in_a_patch(tmp_path, write, side):
     write(tmp_path)
     model, edged = behind(tmp_path, backbone_size=18, backbone_crop=False), X.clone()
     edged[:, :, -1] = 0
-    assert model.backbone.source.view.shape == (3, side, side)
+    assert model.backbone.source.transform.shape == (3, side, side)
     assert not torch.equal(model.encode(X), model.encode(edged))
 
 
@@ -119,7 +119,7 @@ def test_a_network_of_the_hub_keeps_its_arguments_and_tells_its_revision(tmp_pat
     monkeypatch.setattr(hub, "HF_HUB_OFFLINE", True)
     crwn.save(model := behind(f"hf-hub:me/net@{revision}"), tmp_path / "saved")
     loaded = crwn.load(tmp_path / "saved")
-    torch.testing.assert_close(loaded.encode(X), network(model.backbone.source.view(X)))
+    torch.testing.assert_close(loaded.encode(X), network(model.backbone.source.transform(X)))
     about = loaded.backbone.provenance()
     assert about == model.backbone.provenance()
     assert (about["revision"], about["library_version"]) == (revision, timm.__version__)

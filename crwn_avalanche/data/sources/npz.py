@@ -13,7 +13,8 @@ from pathlib import Path
 
 import numpy as np
 
-from crwn_avalanche._utils.errors import CRWNError, check_memory
+from crwn_avalanche._utils.errors import CRWNError
+from crwn_avalanche._utils.memory import check_memory
 from crwn_avalanche.data.images import find_files, natural_key, plain_name
 from crwn_avalanche.data.options import Options
 from crwn_avalanche.data.sources import SplitsByTask, Subset, reads, select_tasks

@@ -7,7 +7,8 @@ from collections.abc import Iterable
 import torch
 from torch import Tensor
 
-from crwn_avalanche._utils.errors import check_int, check_memory
+from crwn_avalanche._utils.errors import check_int
+from crwn_avalanche._utils.memory import check_memory
 from crwn_avalanche._utils.seeding import generator
 from crwn_avalanche.data.splitters import Base, NamedTask
 from crwn_avalanche.data.tasks import OnDevices

@@ -7,7 +7,8 @@ from collections.abc import Iterable, Sequence
 import torch
 from torch import Tensor
 
-from crwn_avalanche._utils.errors import CRWNError, check_int, check_memory, check_number
+from crwn_avalanche._utils.errors import CRWNError, check_int, check_number
+from crwn_avalanche._utils.memory import check_memory
 from crwn_avalanche.data.splitters import Base, NamedTask
 
 

@@ -18,7 +18,8 @@ import joblib
 import psutil
 from typing_extensions import Self
 
-from crwn_avalanche._utils.errors import CRWNError, CRWNWarning, check_int, machine_memory
+from crwn_avalanche._utils.errors import CRWNError, CRWNWarning, check_int
+from crwn_avalanche._utils.memory import machine_memory
 from crwn_avalanche._utils.text import printable
 from crwn_avalanche.experiments.config.config import Config
 from crwn_avalanche.experiments.jobs import worker

@@ -111,10 +111,10 @@ def _conditions(run: Experiment, strategy: Any, progress: Progress) -> dict[str,
 
 
 def _backbone(backbone: Any) -> dict[str, Any]:
-    view = backbone.source.view
+    transform = backbone.source.transform
     return {
         "name": backbone.name,
-        "size": None if view is None else list(view.shape[1:]),
+        "size": None if transform is None else list(transform.shape[1:]),
         "precision": backbone.precision,
         "output": "pooled" if len(backbone.widths) == 1 else "blocks",
     }

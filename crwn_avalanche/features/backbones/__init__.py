@@ -11,12 +11,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from crwn_avalanche._utils.errors import CRWNError, check_int, check_memory
+from crwn_avalanche._utils.errors import CRWNError, check_int
+from crwn_avalanche._utils.memory import check_memory
 from crwn_avalanche._utils.seeding import seeded
 from crwn_avalanche.features.backbones import from_timm, from_transformers
 from crwn_avalanche.features.backbones.base import Network, Pooling
 from crwn_avalanche.features.backbones.hub import cause_of, locate, timm_name
-from crwn_avalanche.features.backbones.view import View
+from crwn_avalanche.features.backbones.transform import ImageTransform
 
 _LIBRARIES = {"timm": from_timm, "transformers": from_transformers}
 _stored: ContextVar[Mapping[str, Any] | None] = ContextVar("stored", default=None)
@@ -49,8 +50,8 @@ def open_network(
         if (description := _stored.get()) is not None:
             return rebuild_network(upgraded(str(network), description))
         origin = locate(str(network))
-        view = _LIBRARIES[origin.library].view_of(origin, own_crop=crop is None or crop is True)
-        opened = _LIBRARIES[origin.library].fetch(origin, view.overridden(None, crop), size)
+        transform = _LIBRARIES[origin.library].transform_of(origin, own_crop=crop is None or crop is True)
+        opened = _LIBRARIES[origin.library].fetch(origin, transform.overridden(None, crop), size)
         return dataclasses.replace(opened, revision=origin.revision)
 
 
@@ -58,10 +59,10 @@ def input_side(network: str | Path, size: int | None = None, crop: bool | float 
     """Return the shorter side below which a named network would enlarge an image. No weights are read."""
     with _opening(network, size, crop):
         if (description := _stored.get()) is not None:
-            return max(View.from_json(upgraded(str(network), description)["view"]).resized)
+            return max(ImageTransform.from_json(upgraded(str(network), description)["view"]).resized)
         origin = locate(str(network))
-        view = _LIBRARIES[origin.library].view_of(origin, own_crop=False)
-        return max(view.overridden(size, crop).resized)
+        transform = _LIBRARIES[origin.library].transform_of(origin, own_crop=False)
+        return max(transform.overridden(size, crop).resized)
 
 
 @contextmanager
@@ -84,12 +85,12 @@ def _opening(network: object, size: int | None, crop: bool | float | None) -> It
 
 def describe_network(network: Network) -> dict[str, Any] | None:
     """Return what ``rebuild_network`` needs, as JSON values. None for a module of the user's."""
-    if network.view is None:
+    if network.transform is None:
         return None
     description = {
         "library": network.library,
         "architecture": network.architecture,
-        "view": dataclasses.asdict(network.view),
+        "view": dataclasses.asdict(network.transform),
         "pooling": dataclasses.asdict(network.pooling),
         "revision": network.revision,
     }
@@ -102,19 +103,19 @@ def rebuild_network(description: Mapping[str, Any]) -> Network:
         network = _LIBRARIES[description["library"]].rebuild(
             description["architecture"], Pooling(**description["pooling"])
         )
-    view = View.from_json(description["view"])
-    return dataclasses.replace(network, view=view, revision=description["revision"])
+    transform = ImageTransform.from_json(description["view"])
+    return dataclasses.replace(network, transform=transform, revision=description["revision"])
 
 
 def upgraded(name: str, description: Mapping[str, Any] | None) -> dict[str, Any]:
     """Return a description that an earlier release stored, or left out, in today's form."""
     if not description:  # the first release took timm's names alone, and stretched images bilinearly
         config = from_timm.data_config(timm_name(name).partition("@")[0])
-        view = View(config["input_size"], config["mean"], config["std"], antialias=False)
+        transform = ImageTransform(config["input_size"], config["mean"], config["std"], antialias=False)
         description = {
             "library": "timm",
             "architecture": {"name": timm_name(name), "arguments": {}},
-            "view": dataclasses.asdict(view),
+            "view": dataclasses.asdict(transform),
             "precision": "float32",
         }
     first = "token" if description["library"] == "transformers" else "pooler"

@@ -17,7 +17,7 @@ from crwn_avalanche.data.preprocessing import Preprocessing
 from crwn_avalanche.features.backbones import describe_network, open_network, rebuild_network, upgraded
 from crwn_avalanche.features.backbones.base import Network, agree, library
 from crwn_avalanche.features.backbones.from_transformers import renamed
-from crwn_avalanche.features.backbones.view import View
+from crwn_avalanche.features.backbones.transform import ImageTransform
 from crwn_avalanche.features.chunks import in_chunks
 from crwn_avalanche.features.encoders.base import exporting
 from crwn_avalanche.features.store import FeatureStore, pixel_keys
@@ -64,7 +64,7 @@ class Backbone(nn.Module):
         self.seconds, self._storing = 0.0, False
         self._identified: tuple[Any, str] = None, ""
         self.use(open_network(network, size, crop))
-        if self.source.view is not None and (len(input_shape) != 3 or input_shape[0] not in (1, 3)):
+        if self.source.transform is not None and (len(input_shape) != 3 or input_shape[0] not in (1, 3)):
             raise CRWNError(f"{self.name} takes grey or RGB images, not inputs of shape {self.input_shape}")
         try:
             parts = self._probe()
@@ -74,7 +74,7 @@ class Backbone(nn.Module):
             raise CRWNError(
                 f"the backbone cannot take inputs of shape {self.input_shape}: {error}"
             ) from error
-        if self.source.view is None and not agree(self._probe(other=1)[0][0], parts[0][0]):
+        if self.source.transform is None and not agree(self._probe(other=1)[0][0], parts[0][0]):
             raise CRWNError(
                 f"{self.name} gives one input other features from batch to batch, even in evaluation mode. "
                 "Look for random masks or dropout, and for batch norms without running statistics."
@@ -98,7 +98,7 @@ class Backbone(nn.Module):
         """
         if self.wanted_precision != "auto":
             return self.wanted_precision
-        return "bfloat16" if self.source.view is not None and _has_bfloat16(self._device) else "float32"
+        return "bfloat16" if self.source.transform is not None and _has_bfloat16(self._device) else "float32"
 
     def describe(self) -> dict[str, Any] | None:
         """Return what a checkpoint needs besides the weights, as JSON values."""
@@ -120,13 +120,13 @@ class Backbone(nn.Module):
         if (now := describe_network(self.source)) is None:
             return
         if not description:  # the first release stretched images bilinearly
-            view = {key: now["view"][key] for key in ("shape", "mean", "std")} | {"antialias": False}
-            description = {**now, "view": view, "precision": "float32"}
+            transform = {key: now["view"][key] for key in ("shape", "mean", "std")} | {"antialias": False}
+            description = {**now, "view": transform, "precision": "float32"}
         description = upgraded(self.name, description)
         self.wanted_precision = description["precision"]
         if all(description[key] == now[key] for key in ("architecture", "pooling")):
-            view = View.from_json(description["view"])
-            self.use(dataclasses.replace(self.source, view=view, revision=description["revision"]))
+            transform = ImageTransform.from_json(description["view"])
+            self.use(dataclasses.replace(self.source, transform=transform, revision=description["revision"]))
             return
         source, ours = rebuild_network(description), self.network.state_dict()
         shapes = {key: tensor.shape for key, tensor in source.module.state_dict().items()}
@@ -160,7 +160,7 @@ class Backbone(nn.Module):
 
         Where that is unknown, the values of ``x`` are left alone.
         """
-        named, images = self.source.view is not None, None
+        named, images = self.source.transform is not None, None
         if preprocessing is not None and preprocessing.pixels:
             images = preprocessing.restore(x)
         x, pixels = (images, True) if named and images is not None else (x, False)
@@ -168,8 +168,8 @@ class Backbone(nn.Module):
         if exporting() or torch.compiler.is_compiling() or x.shape[0] == 0:
             return torch.cat(self._read(x, pixels), 1)[:, : self.output_shape[0]]
         about = {"network": self.name, "precision": self.precision}
-        if self.source.view is not None:
-            about["size"] = " × ".join(map(str, self.source.view.shape[1:]))
+        if self.source.transform is not None:
+            about["size"] = " × ".join(map(str, self.source.transform.shape[1:]))
         # A named network sees the same values whatever the data's normalisation is.
         normalisation = None if named or preprocessing is None else preprocessing.to_json()
         settings = [self._identity(), list(x.shape[1:]), pixels, normalisation, self.precision]
@@ -190,18 +190,19 @@ class Backbone(nn.Module):
             with torch.no_grad(), precision:
                 return torch.cat([part.float() for part in self._read(chunk, pixels)], 1)
 
-        start, view = time.perf_counter(), self.source.view
-        if view is None:  # a user's module may keep state that threads would share
+        start, transform = time.perf_counter(), self.source.transform
+        if transform is None:  # a user's module may keep state that threads would share
             result = features(x)
         else:
             pixels_at_once = _CPU_PIXELS if x.is_cpu else _GPU_PIXELS
-            result = in_chunks(features, x, max(1, pixels_at_once // (view.shape[1] * view.shape[2])))
+            _, height, width = transform.shape
+            result = in_chunks(features, x, max(1, pixels_at_once // (height * width)))
         self.seconds += time.perf_counter() - start
         return result
 
     def _read(self, x: Tensor, pixels: bool) -> list[Tensor]:
-        if self.source.view is not None:
-            x = self.source.view(x, pixels)
+        if self.source.transform is not None:
+            x = self.source.transform(x, pixels)
             x = x if exporting() else x.contiguous(memory_format=torch.channels_last)
         return self.source.read(x)
 

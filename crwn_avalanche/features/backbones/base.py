@@ -9,7 +9,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from crwn_avalanche._utils.errors import CRWNError
-from crwn_avalanche.features.backbones.view import View
+from crwn_avalanche.features.backbones.transform import ImageTransform
 
 # Earlier blocks add little to a read-out, and each makes the feature store larger.
 BLOCKS = 4
@@ -35,14 +35,15 @@ class Network:
 
     Attributes:
         reader: The library's function behind ``read``.
-        view: None for a module of the user's, which gets inputs as they are.
+        transform: Its preprocessing, which is stored under the key ``view``. None for a module of the user's,
+            which gets inputs as they are.
         architecture: JSON values from which the library builds the module again, without a download.
         revision: The commit of the hub's repository, if it came from one.
     """
 
     module: nn.Module
     reader: Callable[[Any, Tensor, Pooling], list[Tensor]]
-    view: View | None = None
+    transform: ImageTransform | None = None
     library: str | None = None
     architecture: Any = None
     pooling: Pooling = Pooling()

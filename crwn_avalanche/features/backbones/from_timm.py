@@ -18,8 +18,8 @@ from crwn_avalanche.features.backbones.base import (
     whole_patches,
 )
 from crwn_avalanche.features.backbones.hub import Origin
-from crwn_avalanche.features.backbones.probing import measure_view, probe_images
-from crwn_avalanche.features.backbones.view import View
+from crwn_avalanche.features.backbones.probing import measure_transform, probe_images
+from crwn_avalanche.features.backbones.transform import ImageTransform
 
 
 def data_config(name: str, config: dict[str, Any] | None = None) -> dict[str, Any]:
@@ -36,25 +36,27 @@ def data_config(name: str, config: dict[str, Any] | None = None) -> dict[str, An
     return library("timm.data").resolve_data_config(pretrained_cfg=settings)
 
 
-def view_of(origin: Origin, own_crop: bool) -> View:
+def transform_of(origin: Origin, own_crop: bool) -> ImageTransform:
     config = data_config(origin.name, origin.config)
-    transform = library("timm.data").create_transform(**config)
-    return measure_view(transform, config["input_size"][0], config["crop_pct"], own_crop)
+    process = library("timm.data").create_transform(**config)
+    return measure_transform(process, config["input_size"][0], config["crop_pct"], own_crop)
 
 
-def fetch(origin: Origin, view: View, size: int | None) -> Network:
+def fetch(origin: Origin, transform: ImageTransform, size: int | None) -> Network:
     arguments = _layout((origin.config or {}).get("model_args") or {})
     loaded = _load(origin, arguments)
-    view = view.overridden(size and whole_patches(loaded, size), None)
+    transform = transform.overridden(size and whole_patches(loaded, size), None)
     if loaded.pretrained_cfg.get("fixed_input_size"):
-        arguments["img_size"] = list(view.shape[1:])
+        arguments["img_size"] = list(transform.shape[1:])
         if size is not None:  # timm resamples the position embedding while it loads
             loaded = _load(origin, arguments)
     name = origin.config["architecture"] if origin.config else origin.name
     # The network in use is built as a checkpoint will build it, so that the two cannot differ.
-    network = dataclasses.replace(rebuild({"name": name, "arguments": arguments}, Pooling()), view=view)
+    network = dataclasses.replace(
+        rebuild({"name": name, "arguments": arguments}, Pooling()), transform=transform
+    )
     copy_weights(loaded, network.module)
-    x = view(probe_images(1, *view.shape))
+    x = transform(probe_images(1, *transform.shape))
     pooled = network.module(x)
     if not agree(pooled, loaded.forward_head(loaded.forward_features(x), pre_logits=True)):
         raise ValueError("without its classifier, it does not give the features that its classifier reads")

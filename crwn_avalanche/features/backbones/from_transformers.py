@@ -23,23 +23,23 @@ from crwn_avalanche.features.backbones.base import (
     whole_patches,
 )
 from crwn_avalanche.features.backbones.hub import Origin
-from crwn_avalanche.features.backbones.probing import measure_view, probe_images
-from crwn_avalanche.features.backbones.view import View
+from crwn_avalanche.features.backbones.probing import measure_transform, probe_images
+from crwn_avalanche.features.backbones.transform import ImageTransform
 
 
-def view_of(origin: Origin, own_crop: bool) -> View:
+def transform_of(origin: Origin, own_crop: bool) -> ImageTransform:
     with _quiet() as transformers:
         processor = transformers.AutoImageProcessor.from_pretrained(
             origin.name, revision=origin.asked or "main", trust_remote_code=False
         )
-        return measure_view(
+        return measure_transform(
             lambda image: processor(image, return_tensors="pt").pixel_values[0],
             stated_crop=getattr(processor, "crop_pct", None),
             own_crop=own_crop,
         )
 
 
-def fetch(origin: Origin, view: View, size: int | None) -> Network:
+def fetch(origin: Origin, transform: ImageTransform, size: int | None) -> Network:
     with _quiet() as transformers:
         whole, report = transformers.AutoModel.from_pretrained(
             origin.name, revision=origin.asked or "main", trust_remote_code=False, output_loading_info=True
@@ -55,8 +55,8 @@ def fetch(origin: Origin, view: View, size: int | None) -> Network:
     for key in missing:
         weights[key].fill_(math.nan)
     loaded = _image_half(whole)
-    view = view.overridden(size and whole_patches(loaded, size), None)
-    output = _run(loaded, x := view(probe_images(1, *view.shape)))
+    transform = transform.overridden(size and whole_patches(loaded, size), None)
+    output = _run(loaded, x := transform(probe_images(1, *transform.shape)))
     pooling = _pooling(loaded, output)
     if not (pooled := _pooled(loaded, output, pooling)).isfinite().all():
         raise ValueError(
@@ -68,7 +68,7 @@ def fetch(origin: Origin, view: View, size: int | None) -> Network:
         weights[key].zero_()
 
     # The network in use is built as a checkpoint will build it, so that the two cannot differ.
-    network = dataclasses.replace(rebuild(architecture, pooling), view=view)
+    network = dataclasses.replace(rebuild(architecture, pooling), transform=transform)
     copy_weights(loaded, network.module)
     if not agree(network.read(x)[0], pooled):
         raise ValueError("it gives other features on a second pass, or when it is built from its config")

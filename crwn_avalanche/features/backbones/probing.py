@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from PIL import Image
 from torch import Tensor
 
-from crwn_avalanche.features.backbones.view import View
+from crwn_avalanche.features.backbones.transform import ImageTransform
 
 # The root mean square, in pixel values from 0 to 1. A library rounds to 8 bits after each step, and we do not.
 _TOLERANCE = 2 / 255
@@ -25,13 +25,13 @@ def probe_images(count: int, channels: int, height: int, width: int) -> Tensor:
     return (F.interpolate(coarse, (height, width), mode="bilinear") * 255).round() / 255
 
 
-def measure_view(
+def measure_transform(
     process: Callable[[Image.Image], Tensor],
     channels: int = 3,
     stated_crop: float | None = None,
     own_crop: bool = True,
-) -> View:
-    """Return the ``View`` that does what a library's ``process`` does to an image, or raise a ``ValueError``.
+) -> ImageTransform:
+    """Return the ``ImageTransform`` that does what a library's ``process`` does to an image, or raise a ``ValueError``.
 
     Args:
         stated_crop: The share that the network's config names. It carries over to other sizes more exactly
@@ -43,13 +43,13 @@ def measure_view(
         values = (pixels * 255).round().byte().permute(1, 2, 0).squeeze(2).numpy()
         return process(Image.fromarray(values)).double()
 
-    view = _colours(theirs, channels)
-    mean, std = (torch.tensor(values)[:, None, None] for values in (view.mean, view.std))
+    transform = _colours(theirs, channels)
+    mean, std = (torch.tensor(values)[:, None, None] for values in (transform.mean, transform.std))
     ramp = theirs(torch.linspace(0, 1, 256).expand(channels, 256, 256)) * std + mean
     crops = [*([stated_crop] if stated_crop and stated_crop <= 1 else []), _share_kept(ramp)]
     candidates = [
         dataclasses.replace(
-            view, crop=crop, squash=squash, round_margin=rounds, interpolation=mode, antialias=antialias
+            transform, crop=crop, squash=squash, round_margin=rounds, interpolation=mode, antialias=antialias
         )
         for crop, squash, rounds, (mode, antialias) in itertools.product(
             dict.fromkeys(crops),
@@ -58,18 +58,18 @@ def measure_view(
             (("bilinear", True), ("bicubic", True), ("nearest-exact", False)),
         )
     ]
-    side = max(view.shape[1:])
+    side = max(transform.shape[1:])
     # Several widths, since the two ways to halve a margin agree on most.
     widths = [int(side * factor) for factor in (1.5, 1.57, 1.66, 1.73, 1.81)]
     sizes = [(side + 9, side + 9), *((side + 9, width + 9) for width in widths)]
     probes = [probe_images(1, channels, *size) for size in sizes]
     wanted = [theirs(probe[0]) for probe in probes]
 
-    def error(candidate: View, count: int) -> float:
+    def error(candidate: ImageTransform, count: int) -> float:
         errors = [
             float(((candidate(probe)[0] - target) * std).square().mean().sqrt())
             for probe, target in zip(probes[:count], wanted, strict=False)
-            if target.shape == view.shape
+            if target.shape == transform.shape
         ]
         return max(errors) if len(errors) == count else math.inf
 
@@ -89,7 +89,7 @@ def measure_view(
     return closest[errors.index(min(errors))]
 
 
-def _colours(theirs: Callable[[Tensor], Tensor], channels: int) -> View:
+def _colours(theirs: Callable[[Tensor], Tensor], channels: int) -> ImageTransform:
     """Read the shape, the normalisation and the order of channels off plain black, white and red images."""
     colours = torch.stack([torch.zeros(channels), torch.ones(channels), torch.eye(channels)[0]])
     outputs = [theirs(colour[:, None, None].expand(-1, 64, 64)) for colour in colours]
@@ -97,7 +97,7 @@ def _colours(theirs: Callable[[Tensor], Tensor], channels: int) -> View:
     black, white, red = (output[:, shape[1] // 2, shape[2] // 2] for output in outputs)
     # Six digits drop float32's noise, which would give the same network another key in the feature store.
     mean, std = (tuple(float(f"{x:.6g}") for x in part / (white - black)) for part in (0 - black, 1))
-    return View(shape, mean, std, bgr=bool((red - black).abs().argmax() != 0))
+    return ImageTransform(shape, mean, std, bgr=bool((red - black).abs().argmax() != 0))
 
 
 def _share_kept(ramp: Tensor) -> float:
@@ -106,6 +106,5 @@ def _share_kept(ramp: Tensor) -> float:
     inner = np.arange(width // 8, width - width // 8)  # filters bend the ramp at its ends
     slope = np.polyfit(inner, row[inner], 1)[0] * 255 / 256
     resized = max(round(1 / slope), width) if slope > 1e-6 else width
-    return (
-        math.floor(1e6 * width / resized) / 1e6
-    )  # rounded down, so that dividing by it gives `resized` again
+    # Rounded down, so that dividing by it gives `resized` again.
+    return math.floor(1e6 * width / resized) / 1e6

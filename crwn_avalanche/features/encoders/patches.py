@@ -10,7 +10,7 @@ from torch import Tensor
 
 from crwn_avalanche._utils.devices import without_autocast
 from crwn_avalanche._utils.digests import tensors_digest
-from crwn_avalanche._utils.errors import check_memory
+from crwn_avalanche._utils.memory import check_memory
 from crwn_avalanche._utils.registry import register
 from crwn_avalanche.features.chunks import in_chunks
 from crwn_avalanche.features.encoders.base import Encoder, exporting, image_shape

@@ -8,7 +8,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from crwn_avalanche._utils.errors import CRWNError, check_memory
+from crwn_avalanche._utils.errors import CRWNError
+from crwn_avalanche._utils.memory import check_memory
 from crwn_avalanche._utils.registry import register
 from crwn_avalanche.features.encoders.base import Encoder, blur, image_shape
 from crwn_avalanche.features.encoders.sparse import distinct

@@ -7,7 +7,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from crwn_avalanche._utils.errors import CRWNError, check_memory
+from crwn_avalanche._utils.errors import CRWNError
+from crwn_avalanche._utils.memory import check_memory
 from crwn_avalanche._utils.registry import register
 from crwn_avalanche.features.encoders.base import Encoder, exporting
 from crwn_avalanche.features.encoders.compiled.fused import FusedLayer, Taps, fusable

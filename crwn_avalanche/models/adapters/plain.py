@@ -12,12 +12,12 @@ from crwn_avalanche.features.encoders.base import exporting
 
 def network_inputs(source: Network, x: Tensor, preprocessing: Preprocessing | None) -> Tensor:
     """Convert a model's inputs, which went through ``preprocessing``, to what the network takes."""
-    if source.view is None:
+    if source.transform is None:
         return x
     if preprocessing is not None and preprocessing.pixels:
-        x = source.view(preprocessing.restore(x))
+        x = source.transform(preprocessing.restore(x))
     else:
-        x = source.view(x, pixels=False)
+        x = source.transform(x, pixels=False)
     return x if exporting() else x.contiguous(memory_format=torch.channels_last)
 
 

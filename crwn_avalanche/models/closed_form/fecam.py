@@ -7,7 +7,8 @@ import torch.nn.functional as F
 from torch import Tensor
 from typing_extensions import Unpack
 
-from crwn_avalanche._utils.errors import check_memory, check_number
+from crwn_avalanche._utils.errors import check_number
+from crwn_avalanche._utils.memory import check_memory
 from crwn_avalanche._utils.registry import register
 from crwn_avalanche.models.closed_form.algebra.matrices import whitening
 from crwn_avalanche.models.closed_form.algebra.sums import ClassSums

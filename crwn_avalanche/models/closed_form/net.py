@@ -7,7 +7,8 @@ import torch
 from torch import Tensor
 from typing_extensions import Unpack
 
-from crwn_avalanche._utils.errors import check_memory, check_number
+from crwn_avalanche._utils.errors import check_number
+from crwn_avalanche._utils.memory import check_memory
 from crwn_avalanche._utils.registry import register
 from crwn_avalanche.features.backbones.backbone import BackboneOptions
 from crwn_avalanche.features.encoders import count_units

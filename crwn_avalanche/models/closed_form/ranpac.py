@@ -6,7 +6,8 @@ import torch
 from torch import Tensor
 from typing_extensions import Unpack
 
-from crwn_avalanche._utils.errors import check_int, check_memory
+from crwn_avalanche._utils.errors import check_int
+from crwn_avalanche._utils.memory import check_memory
 from crwn_avalanche._utils.registry import register
 from crwn_avalanche.models.closed_form.regression import RidgeModel
 from crwn_avalanche.models.closed_form.summed import SAMPLE_SIZE

@@ -7,7 +7,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from typing_extensions import Unpack
 
-from crwn_avalanche._utils.errors import check_int, check_memory, check_number
+from crwn_avalanche._utils.errors import check_int, check_number
+from crwn_avalanche._utils.memory import check_memory
 from crwn_avalanche._utils.registry import register
 from crwn_avalanche.features.backbones.backbone import BackboneOptions
 from crwn_avalanche.features.encoders.sparse import paper_encoder

@@ -105,7 +105,7 @@ class ModulatedNet(NetworkModel):
         }
         self._sizes = [*self.gains.values(), *(shape.numel() for shape in self._kernels.values())]
         # A named network gets images with their channels last, and would reorder its weights on every pass.
-        if self.backbone.source.view is not None:
+        if self.backbone.source.transform is not None:
             for module in self.backbone.network.modules():
                 if type(module) is nn.Conv2d:
                     module.weight.data = module.weight.data.contiguous(memory_format=torch.channels_last)

@@ -8,7 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from crwn_avalanche._utils.errors import CRWNError, check_memory
+from crwn_avalanche._utils.errors import CRWNError
+from crwn_avalanche._utils.memory import check_memory
 from crwn_avalanche.models.tasks import TaskState
 
 _HOLD_EVERY = 4

@@ -56,8 +56,8 @@ class Router(TaskModule):
         check_number("temperature", temperature)
         check_number("rejected", rejected, zero=True, below=1)
         self.components, self.size, self.temperature, self.rejected = components, size, temperature, rejected
-        # The tasks with examples that their density does not reflect yet.
-        self._behind: dict[int, DensityFit] = {}
+        # By label, the fits with examples that the task's density does not reflect yet.
+        self.pending_fits: dict[int, DensityFit] = {}
         self.arguments = {
             "components": components,
             "size": size,
@@ -74,7 +74,7 @@ class Router(TaskModule):
         key = task_key(label)
         reduced = ((self._reduce(model, x.to(model.device)), y) for x, y, *_ in batches)
         self.tasks[key] = fit_density(reduced, self.components, self.rejected).to(model.device)
-        self._behind.pop(label, None)
+        self.pending_fits.pop(label, None)
 
     @torch.no_grad()
     def extend_task(
@@ -87,28 +87,28 @@ class Router(TaskModule):
         for x, y, *_ in batches:
             fit.take(self._reduce(model, x.to(model.device)), y)
         if self.has_task(label):
-            self._behind[label] = fit
+            self.pending_fits[label] = fit
         else:
             self.tasks[task_key(label)] = fit.density(self.components, self.rejected).to(model.device)
-            self._behind.pop(label, None)
+            self.pending_fits.pop(label, None)
 
     @torch.inference_mode(False)
-    def _catch_up(self) -> None:
+    def _finish_pending_fits(self) -> None:
         """Compute the densities that ``extend_task`` deferred."""
-        while self._behind:
-            label, fit = self._behind.popitem()
+        while self.pending_fits:
+            label, fit = self.pending_fits.popitem()
             if self.has_task(label):
                 device = super().task(label).means.device
                 with without_autocast(torch.device("cpu")):
                     self.tasks[task_key(label)] = fit.density(self.components, self.rejected).to(device)
 
     def task(self, label: int) -> Any:
-        if self._behind:
-            self._catch_up()
+        if self.pending_fits:
+            self._finish_pending_fits()
         return super().task(label)
 
     def state_dict(self, *args: Any, **kwargs: Any) -> Any:
-        self._catch_up()
+        self._finish_pending_fits()
         return super().state_dict(*args, **kwargs)
 
     def forward(self, model: ContinualModel, x: Tensor) -> Tensor:
@@ -180,7 +180,7 @@ class Router(TaskModule):
         return F.pad(flat, (0, -count % self.size)).reshape(-1, groups, self.size).sum(1)
 
     def _prepare_task(self, label: int, stored: Mapping[str, Tensor]) -> None:
-        self._behind.pop(label, None)
+        self.pending_fits.pop(label, None)
         self.tasks[task_key(label)] = TaskState(**{name: tensor.clone() for name, tensor in stored.items()})
 
 

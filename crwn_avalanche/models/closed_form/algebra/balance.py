@@ -4,7 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from crwn_avalanche._utils.errors import check_memory
+from crwn_avalanche._utils.memory import check_memory
 from crwn_avalanche.models.closed_form.algebra.sums import ClassSums, Examples
 
 # A class with far fewer examples than this scores much lower on new images than on its own.

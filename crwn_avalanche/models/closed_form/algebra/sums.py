@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from crwn_avalanche._utils.devices import wide_device
-from crwn_avalanche._utils.errors import check_memory
+from crwn_avalanche._utils.memory import check_memory
 from crwn_avalanche.models.closed_form.algebra.matrices import add_products
 
 

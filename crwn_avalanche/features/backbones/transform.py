@@ -11,8 +11,8 @@ from crwn_avalanche.data.preprocessing import Preprocessing
 
 
 @dataclasses.dataclass(frozen=True)
-class View:
-    """Resize, crop the centre, and normalise.
+class ImageTransform:
+    """Resizes images, crops their centre, and normalises them, as a named network expects.
 
     Attributes:
         shape: The channels, height and width that the network gets.
@@ -35,21 +35,23 @@ class View:
     bgr: bool = False
 
     @classmethod
-    def from_json(cls, stored: Mapping[str, Any]) -> "View":
+    def from_json(cls, stored: Mapping[str, Any]) -> "ImageTransform":
         return cls(**{**stored, **{key: tuple(stored[key]) for key in ("shape", "mean", "std")}})
 
-    def overridden(self, size: int | None, crop: bool | float | None) -> "View":
+    def overridden(self, size: int | None, crop: bool | float | None) -> "ImageTransform":
         """Return a copy with the user's ``backbone_size`` and ``backbone_crop``."""
-        view = self if size is None else dataclasses.replace(self, shape=(self.shape[0], size, size))
-        return view if crop is None or crop is True else dataclasses.replace(view, crop=crop or None)
+        transform = self if size is None else dataclasses.replace(self, shape=(self.shape[0], size, size))
+        return (
+            transform if crop is None or crop is True else dataclasses.replace(transform, crop=crop or None)
+        )
 
     @property
     def resized(self) -> list[int]:
-        """The least height and width that an image has before it is cropped."""
+        """The smallest height and width that an image is resized to before it is cropped."""
         return [int(side / (self.crop or 1)) for side in self.shape[1:]]
 
     def __call__(self, images: Tensor, pixels: bool = True) -> Tensor:
-        """Unless the values are ``pixels`` from 0 to 1, they count as normalised already."""
+        """Transform a batch of images. Unless their values are ``pixels`` from 0 to 1, they count as normalised."""
         (channels, height, width), size = self.shape, self.resized
         if self.crop is not None and not self.squash:
             scale = max(size[0] / images.shape[2], size[1] / images.shape[3])
