@@ -52,6 +52,7 @@ from .models.recipe import Recipe as Recipe
 from .models.routing.router import Router as Router
 from .serving.export import export_onnx as export_onnx
 from .serving.learning import learn as learn
+from .serving.predict import UnreadableImages as UnreadableImages
 from .serving.predict import predict as predict
 from .storage.model import load as load
 from .storage.model import save as save

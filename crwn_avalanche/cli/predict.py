@@ -22,11 +22,9 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def execute(args: Namespace) -> int:
-    from crwn_avalanche.serving.predict import UnreadableImages
-
     try:
         predictions, problems = crwn.predict(crwn.load(args.folder), args.images, args.task), {}
-    except UnreadableImages as error:
+    except crwn.UnreadableImages as error:
         predictions, problems = error.predictions, error.problems
     rows = [
         {"class" if key == "class_name" else key: value for key, value in vars(prediction).items()}

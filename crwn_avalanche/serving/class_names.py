@@ -16,14 +16,15 @@ class ClassMatcher:
 
     Args:
         listed: The user's ``class_names``. Labels that are numbers count along it.
+        check_names: Refuse a new name that looks like another spelling of a known one.
 
     Attributes:
         names: The name of each output that has a name or has had examples.
         learned: The names of those that have had examples.
     """
 
-    def __init__(self, model: ContinualModel, listed: Sequence[str | int] | None = None) -> None:
-        catalog = model.catalog
+    def __init__(self, model: ContinualModel, listed: Sequence[str | int] | None, check_names: bool) -> None:
+        catalog, self._check_names = model.catalog, check_names
         self._listed = [plain_name(name) for name in listed or ()]
         if isinstance(listed, str) or len(set(self._listed)) < len(self._listed):
             raise CRWNError(f"class_names must be a list of different names, not {listed!r}")
@@ -57,7 +58,7 @@ class ClassMatcher:
                     f"{self.names[0]!r}. Give it the name of one of those."
                 )
             return self._shared[label]
-        if label not in self.names and label not in self._listed:
+        if self._check_names and label not in self.names and label not in self._listed:
             self._check_new(label)
         return label
 
@@ -87,16 +88,20 @@ class ClassMatcher:
         return f"{task}/{label}"
 
     def _check_new(self, name: str) -> None:
-        if (other := self._spellings.setdefault(_spelling(name), name)) != name:
+        other = self._spellings.setdefault(_spelling(name), name)
+        if other != name and not (
+            len(name) == 1 and name.isalpha()
+        ):  # "a" and "A" are two of an alphabet's classes
             raise CRWNError(
                 f"the class {name!r} differs from {other!r} only in case, spaces or zeros. Spell them alike if "
-                "they are one; list the classes in class_names if they are not."
+                "they are one class, or set check_names to false if they are not."
             )
         spelled = not any(map(_NUMBER.fullmatch, self.names))
         if spelled and (number := _NUMBER.fullmatch(name)) and int(number[1]) < len(self.names):
             raise CRWNError(
                 f"the label {name} is a number, but the model's classes have names, such as {self.names[0]!r}. "
-                "Use the names, or say what each number means with --data.class_names."
+                "Use the names, say what each number means with --data.class_names, or set check_names to false "
+                "if it is a new class."
             )
 
 

@@ -13,7 +13,6 @@ import torch
 from crwn_avalanche._utils.errors import CRWNError, NotApplicable
 from crwn_avalanche._utils.seeding import generator
 from crwn_avalanche.data.images import natural_key, plain_name
-from crwn_avalanche.data.tasks import stratified_split
 from crwn_avalanche.models.base import ContinualModel
 from crwn_avalanche.models.closed_form.base import ClosedFormModel
 from crwn_avalanche.models.phases import evaluating
@@ -56,7 +55,7 @@ def update_model(
     """Teach the model the data of ``source``. If anything fails, the model stays as it was."""
     task = None if task is None else plain_name(task)
     _check_learns(model, task)
-    matcher = ClassMatcher(model, options.get("class_names"))
+    matcher = ClassMatcher(model, options.get("class_names"), options.get("check_names", True))
     given, test = read_examples(model, source, matcher, task, options)
     examples = unlearned(given, matcher)
     if not examples:
@@ -111,10 +110,13 @@ def _undone_on_failure(model: ContinualModel) -> Iterator[None]:
 
 def _split(examples: Sequence[Example], seed: int) -> tuple[list[Example], list[Example]]:
     """Hold out a fifth of each class. No two of the examples are copies of each other."""
-    numbers = {name: number for number, name in enumerate(dict.fromkeys(each.name for each in examples))}
-    targets = torch.tensor([numbers[each.name] for each in examples])
-    kept, held = stratified_split(targets, _HELD_OUT, generator(seed, "held out"))
-    return [examples[row] for row in kept.tolist()], [examples[row] for row in held.tolist()]
+    rows_of: dict[str, list[int]] = {}
+    for row in torch.randperm(len(examples), generator=generator(seed, "held out")).tolist():
+        rows_of.setdefault(examples[row].name, []).append(row)
+    # Each class keeps an example, and gives one if it has two.
+    held = {row for rows in rows_of.values() for row in rows[1:][: max(round(_HELD_OUT * len(rows)), 1)]}
+    kept = [each for row, each in enumerate(examples) if row not in held]
+    return kept, [examples[row] for row in sorted(held)]
 
 
 def _accuracy(model: ContinualModel, examples: Sequence[Example], label: int | None) -> float:

@@ -106,14 +106,14 @@ def test_a_new_task_leaves_the_old_ones_as_they_were():
         (["run", "more", "--out", "grown", "--data.size", "3"], "an option cannot be 'size'"),
         (["run", "more", "--out", "grown", "--relabel", "3"], "no flag of crwn learn"),
         (["run", "nothing", "--out", "grown"], "nothing"),
-        (["run", "M", "--out", "grown"], "only in case, spaces"),
+        (["run", "twins", "--out", "grown"], "only in case, spaces"),
         (["run", "twice", "--out", "grown"], "one image is in the classes"),
     ],
 )
 def test_what_cannot_be_learned_is_refused_and_nothing_changes(words, message, capsys):
     run("run", CLOSED)
     crwn.save(crwn.NCM(), "other")
-    draw("M", 0, seed=5)
+    draw("twins/ m", 0, seed=5)
     draw("1", 5)
     shutil.copytree("more", "mislabelled")
     shutil.copytree("old/train/m", "mislabelled/n")

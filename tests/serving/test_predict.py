@@ -10,7 +10,6 @@ from PIL import Image
 import crwn_avalanche as crwn
 from crwn_avalanche import CRWNError, FlyNet, predict
 from crwn_avalanche.cli import main
-from crwn_avalanche.serving.predict import UnreadableImages
 
 # Each class is a bright square in a place of its own.
 CORNERS = {"=cat": (0, 0), "dog [red]": (0, 4), "bus": (4, 0), "vélo": (4, 4)}
@@ -128,7 +127,7 @@ def test_a_damaged_file_is_named_and_costs_no_other_prediction(model, root, tmp_
     files = sorted((root / "pets").glob("*/*.png"))
     (cut := tmp_path / "cut.png").write_bytes(files[0].read_bytes()[:60])
     given = [cut, *files[:70], tmp_path / "missing.png", *files[70:]]
-    with pytest.raises(UnreadableImages, match=r"cut\.png.*and 1 more file") as raised:
+    with pytest.raises(crwn.UnreadableImages, match=r"cut\.png.*and 1 more file") as raised:
         predict(model, given, "pets")
     assert list(raised.value.problems) == [str(cut), str(tmp_path / "missing.png")]
     assert [(each.file, each.class_name) for each in raised.value.predictions] == [
