@@ -18,7 +18,7 @@ gc.set_threshold(100_000)
 def pytest_collection_finish():
     gc.freeze()
     # Autograd counts the devices at its first pass, so this must follow the import of the simulated one. After an
-    # export it would count a pretended one too, and every later comparison would start Python again for each job.
+    # export it would count a pretended one too.
     torch.ones((), requires_grad=True).backward()
 
 

@@ -151,28 +151,32 @@ def test_a_stopped_comparison_leaves_no_process_and_loses_no_task(crwn, as_in_tu
 
 
 @pytest.fixture
-def cluster(tmp_path, monkeypatch):
-    """Two Dask workers of two threads, which start in another folder than the project."""
+def start_cluster(tmp_path, monkeypatch):
+    """Starts a Dask cluster on the loopback, whose workers have another working folder than the project."""
     distributed = pytest.importorskip("distributed")
-    with monkeypatch.context() as patch:
-        patch.chdir(tmp_path)
-        cluster = distributed.LocalCluster(
-            n_workers=2,
-            threads_per_worker=2,
-            host="127.0.0.1",
-            dashboard_address=None,
-            scheduler_kwargs={"dashboard": False, "dashboard_address": "127.0.0.1:0"},
-            local_directory=str(tmp_path),
-            silence_logs=logging.CRITICAL,
-        )
-    with cluster:
-        yield cluster
+
+    def start(workers, threads):
+        with monkeypatch.context() as patch:
+            patch.chdir(tmp_path)
+            cluster = distributed.LocalCluster(
+                n_workers=workers,
+                threads_per_worker=threads,
+                host="127.0.0.1",
+                dashboard_address=None,
+                scheduler_kwargs={"dashboard": False, "dashboard_address": "127.0.0.1:0"},
+                local_directory=str(tmp_path),
+                silence_logs=logging.CRITICAL,
+            )
+        return clusters.enter_context(cluster)
+
+    with contextlib.ExitStack() as clusters:
+        yield start
 
 
 @posix
 @pytest.mark.slow
 @pytest.mark.filterwarnings("always:mind the gap")
-def test_a_cluster_that_loses_a_worker_gives_the_results_of_one_job(crwn, as_in_turn, cluster):
+def test_a_cluster_that_loses_a_worker_gives_the_results_of_one_job(crwn, as_in_turn, start_cluster):
     def kill_a_dask_worker():
         try:
             victim = waiting_workers(1)[0]
@@ -181,6 +185,7 @@ def test_a_cluster_that_loses_a_worker_gives_the_results_of_one_job(crwn, as_in_
         finally:
             Path("wait").unlink()
 
+    cluster = start_cluster(workers=2, threads=2)
     Path("wait").touch()
     with ThreadPoolExecutor() as thread:
         killing = thread.submit(kill_a_dask_worker)
@@ -193,9 +198,9 @@ def test_a_cluster_that_loses_a_worker_gives_the_results_of_one_job(crwn, as_in_
 
 @posix
 @pytest.mark.slow
-def test_a_killed_search_ends_its_trial_on_the_cluster_and_goes_on_there(crwn, as_in_turn, cluster):
-    words = ["tune", "mishap.yaml", "--trials", 5, "--jobs", 1, "--out"]
-    remote = ["--scheduler", cluster.scheduler_address]
+def test_a_killed_search_ends_its_trial_on_the_cluster_and_goes_on_there(crwn, as_in_turn, start_cluster):
+    words = ["tune", "mishap.yaml", "--trials", 5, "--out"]
+    remote = ["--scheduler", start_cluster(workers=1, threads=1).scheduler_address]
     assert crwn(*words, "here")[0] == 0
     Path("wait").touch()
     with started("-m", "crwn_avalanche", *words, "there", *remote) as command:
@@ -208,11 +213,9 @@ def test_a_killed_search_ends_its_trial_on_the_cluster_and_goes_on_there(crwn, a
     assert [trial | {"seconds": 0} for trial in here] == [trial | {"seconds": 0} for trial in there]
 
 
-def test_a_lost_scheduler_ends_the_command(crwn):
-    distributed = pytest.importorskip("distributed")
-    options = {"host": "127.0.0.1", "dashboard_address": None, "silence_logs": logging.CRITICAL}
-    options["scheduler_kwargs"] = {"dashboard": False, "dashboard_address": "127.0.0.1:0"}
-    with distributed.LocalCluster(n_workers=0, **options) as empty, ThreadPoolExecutor() as thread:
+def test_a_lost_scheduler_ends_the_command(crwn, start_cluster):
+    empty = start_cluster(workers=0, threads=1)
+    with ThreadPoolExecutor() as thread:
         closing = thread.submit(lambda: (wait_for(lambda: empty.scheduler.tasks), empty.close()))
         status, printed = crwn("compare", "exp.yaml", "--scheduler", empty.scheduler_address)
     closing.result()
@@ -282,7 +285,7 @@ def test_how_many_run_at_once(monkeypatch, asked, free_gib, keys, expected):
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 4)
     monkeypatch.setattr(joblib, "cpu_count", lambda: 8)
     monkeypatch.setattr(psutil, "virtual_memory", lambda: SimpleNamespace(available=free_gib * 2**30))
-    monkeypatch.setattr(pools, "memory_bytes", lambda: 2**40)
+    monkeypatch.setattr(pools, "machine_memory", lambda: 2**40)
     assert Pool(asked).width([Config(), Config(**keys)], 20) == expected
 
 

@@ -4,6 +4,7 @@ import csv
 import importlib.util
 import json
 import shutil
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -90,7 +91,7 @@ def test_jobs_stops_and_extensions_change_no_trial(crwn, config, monkeypatch):
     words = ["tune", config(search=RATES | {"recipe.optimizer": ["adam", "rmsprop"]}), "--trials"]
     assert (
         crwn(*words, 13, "--out", "one", "--jobs", 1)[0]
-        == crwn(*words, 13, "--out", "three", "--jobs", 3)[0]
+        == crwn(*words, 13, "--out", "two", "--jobs", 2)[0]
         == 0
     )
     calls, run_trial = [], tuning.run_trial
@@ -107,7 +108,39 @@ def test_jobs_stops_and_extensions_change_no_trial(crwn, config, monkeypatch):
     assert crwn(*words[:2], "--out", "parts", "--jobs", 1, "--resume")[0] == 0 and len(calls) == 10
     monkeypatch.chdir(shutil.copytree(Path.cwd(), "../moved"))
     assert crwn(*words, 13, "--out", "parts", "--jobs", 1)[0] == 0 and len(calls) == 14
-    assert trials_of("one") == trials_of("three") == trials_of("parts")
+    assert trials_of("one") == trials_of("two") == trials_of("parts")
+
+
+def test_a_search_of_the_last_release_goes_on_as_that_would_have(crwn):
+    """Its tasks differ in size, so that the mean over tasks, by which it is scored, is not the final accuracy."""
+    shutil.copytree(Path(__file__).parents[1] / "fixtures" / "search-1", ".", dirs_exist_ok=True)
+    begun, words = trials_of("begun"), ["tune", "uneven.yaml", "--trials", 5, "--out"]
+    status, printed = crwn(*words, "begun")
+    assert status == 0 and "2 of them done already" in printed, printed
+    assert trials_of("begun")[:2] == begun and trials_of("begun") == trials_of("ended")
+    assert crwn(*words, "begun", "--overwrite")[0] == 0 and trials_of("begun") != trials_of("ended")
+
+
+def test_a_search_does_not_go_on_across_an_edit_of_the_users_code(crwn, config, monkeypatch):
+    monkeypatch.setattr(sys, "path", [*sys.path])
+    monkeypatch.delitem(sys.modules, "tuned_plugin", raising=False)
+    code = "from avalanche.core import SupervisedPlugin\nclass Mine(SupervisedPlugin): size = 1\n"
+    Path("tuned_plugin.py").write_text(code)
+    words = ["tune", config(strategy={"plugins": ["tuned_plugin.Mine"]}, tasks=1), "--trials"]
+    assert crwn(*words, 1)[0] == 0
+    Path("tuned_plugin.py").write_text(code.replace("1", "2"))
+    status, printed = crwn(*words, 2)
+    assert status == 1 and "the code of tuned_plugin.Mine has been edited" in printed
+
+
+def test_a_tuned_comparison_overwrites_only_a_search_that_no_longer_fits(crwn, config):
+    words = ["compare", config(tasks=1), "--tune", 1, "--out", "c"]
+    assert crwn(*words)[0] == 0
+    assert "1 of them done already" in crwn(*words, "--overwrite")[1]
+    assert "holds another search" in crwn(*words, "--recipe.steps", 7)[1]
+    status, printed = crwn(*words, "--recipe.steps", 7, "--overwrite")
+    assert status == 0 and "done already" not in printed
+    assert read_yaml("c/clouds-tuned/search/best.yaml")["recipe"]["steps"] == 7
 
 
 @pytest.mark.slow

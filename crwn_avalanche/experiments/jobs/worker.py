@@ -6,7 +6,6 @@ time. Each worker has an executor of its own, because loky kills all workers of 
 
 import contextlib
 import dataclasses
-import importlib
 import io
 import multiprocessing
 import os
@@ -203,17 +202,17 @@ def _exit_when_closed(pipe: Connection) -> None:
 
 def _execute(request: Request) -> bytes:
     def work() -> Any:
-        with gc_paused():
-            importlib.import_module("crwn_avalanche.experiments.run.runner")
-        import torch
-
-        torch.set_num_threads(1)  # for reading data; a run sets its own count for all that it computes
         sys.path += [place for place in request.command.path if place not in sys.path]
         try:
             os.chdir(request.command.folder)
         except OSError:
             raise CRWNError(f"its worker cannot enter {request.command.folder}: share that folder") from None
-        return pickle.loads(request.work)()
+        with gc_paused():
+            import torch
+
+            function = pickle.loads(request.work)  # which imports its module
+        torch.set_num_threads(1)  # for reading data; a run sets its own count for all that it computes
+        return function()
 
     with contextlib.redirect_stdout(_Lines(request)):
         return pickle.dumps(outcome_of(work))
