@@ -129,6 +129,7 @@ def test_a_search_does_not_go_on_across_an_edit_of_the_users_code(crwn, config, 
     words = ["tune", config(strategy={"plugins": ["tuned_plugin.Mine"]}, tasks=1), "--trials"]
     assert crwn(*words, 1)[0] == 0
     Path("tuned_plugin.py").write_text(code.replace("1", "2"))
+    del sys.modules["tuned_plugin"]  # as the next command would
     status, printed = crwn(*words, 2)
     assert status == 1 and "the code of tuned_plugin.Mine has been edited" in printed
 
