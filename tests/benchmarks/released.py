@@ -1,20 +1,26 @@
 """This checkout against a released commit: python released.py [COMMIT] [results|manual|speed|runs|sample ...]
 
-results: every config that the release shipped, cut short, must give the same weights, or nearly the same accuracies.
-manual: the Python examples of the release's manual must run on this checkout.
+results: every config that the release shipped, cut short, must give the release's accuracies, up to rounding.
+    Digits stand in for the photographs, and the configs' pretrained networks are downloaded.
+manual: the release's Python examples must run on this checkout, and its commands and configs must be accepted.
 speed: the two take turns at training, and the median ratio of their times is printed.
 runs: the whole of the paper's run, with its report. It needs two cores and --data_root.
-sample: the whole of the sample's run, with its report, in eight pairs. It needs two cores.
+sample: the whole of `crwn run`, with its report, in eight pairs. It needs two cores.
+
+The status is 1 if a config differs or an example fails.
 """
 
 import argparse
 import compileall
 import contextlib
-import hashlib
+import fnmatch
+import functools
 import io
 import json
 import os
 import re
+import runpy
+import shlex
 import statistics
 import subprocess
 import sys
@@ -24,44 +30,171 @@ import types
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import yaml
+
 ROOT = Path(__file__).resolve().parents[2]
 KEPT = []  # what a worker needs again at the next call
+ANSWER = "answer: "  # which tells a worker's answer from whatever else is printed
+ROUNDING = 1.0  # points of accuracy, which allows one test image to change sides
+SCRIPTS = {
+    "paper.py": "--data-root data --tasks 3 --steps 20",
+    "compare.py": "--data-root data --steps 20 --units 300",
+    "contexts.py": "--tasks 2 --epochs 1",
+    "own_images.py": "../known ../more ../more/9/0.png --backbone timm/resnet18.a1_in1k --size 32 --units 400",
+}
 
 
-def results(release):
-    from crwn_avalanche import load
+def write_data(folder):
+    """A small MNIST, and digits as image files: ten classes, two tasks, and classes that come later."""
+    sys.path[:0] = [str(ROOT), str(ROOT / "tests")]
+    import torch
+    from PIL import Image
+    from support import write_mnist
+
+    from crwn_avalanche import RotationMNIST
+
+    sample, splits = RotationMNIST(1, sample=True), {}
+    for split, stream, count in (("train", sample.train_stream, 513), ("test", sample.test_stream, 129)):
+        x, y = zip(*(stream[0].dataset[number][:2] for number in range(count)), strict=True)
+        splits[split] = ((torch.stack(x)[:, 0] * 0.3081 + 0.1307) * 255).round().byte(), torch.tensor(y)
+    write_mnist(folder / "data", *splits["train"], *splits["test"])
+
+    def save(place, split, digits, turn=0):
+        x, y = splits[split]
+        for digit in digits:
+            Path(folder, place, str(digit)).mkdir(parents=True)
+            for number, pixels in enumerate(x[y == digit][:20].rot90(turn, (1, 2))):
+                image = Image.fromarray(pixels.numpy()).convert("RGB").resize((32, 32))
+                image.save(Path(folder, place, str(digit), f"{number}.png"))
+
+    for split in splits:
+        save(f"classes/{split}", split, range(10))
+        for turn in range(2):
+            save(f"tasks/turn-{turn}/{split}", split, range(10), turn)
+    save("known", "train", range(3))
+    save("more", "train", [9])
+
+
+def cut_short(path):
+    """The flags that make a config learn two small tasks."""
+    config = yaml.safe_load(path.read_text(encoding="utf-8"))
+    data, model = config.get("data", {}), config.get("model", {})
+    flags = {"report": "false", "tasks": 2}
+    if "ClosedForm" not in str(config.get("strategy")):
+        flags["recipe.steps"] = 10
+    if "source" in data:
+        flags |= {"data.source": "./classes", "data.n_experiences": 2}
+    elif "path" in data:
+        flags |= {"data.path": "tasks", "data.size": 32}
+    elif path.stem != "sample":
+        flags["data_root"] = "data"
+    if "backbone" in model:
+        flags["model.backbone_size"] = 56
+    if model.get("name") in ("ClosedFormNet", "RanPAC") and "source" in data:
+        flags["model.units"] = 2400
+    flags |= {f"model.{key}": 2400 for key in ("units", "encoder_units") if key in model and "source" in data}
+    return [f"--{key}={value}" for key, value in flags.items()]
+
+
+def accuracies(name, flags):
+    """The accuracy matrix of a shipped config, as one list, or else why it failed."""
     from crwn_avalanche.cli import main
 
-    found = {}
-    for number, config in enumerate(sorted(Path(release, "configs").rglob("*.yaml"))):
-        out = Path(tempfile.mkdtemp(dir="."), str(number))
-        words = ["run", str(config), f"--out={out}", "--report=false", "--tasks=2"]
-        words += [] if config.stem == "sample" else ["--data_root=data"]
-        words += [] if config.stem == "split-mnist" else ["--recipe.steps=6"]
-        with contextlib.redirect_stdout(io.StringIO()):
-            assert main(words) == 0
-        weights = hashlib.sha256()
-        for key, tensor in sorted(load(out).state_dict().items()):
-            weights.update(key.encode() + tensor.numpy().tobytes())
-        stored = json.loads((out / "results.json").read_text())
-        found[config.stem] = [stored["accuracy_matrix"], stored["data"]["fingerprint"], weights.hexdigest()]
-    return found
+    with tempfile.TemporaryDirectory() as out, contextlib.redirect_stderr(io.StringIO()) as errors:
+        if main(["run", name, f"--out={out}", *flags]):
+            return errors.getvalue().strip()
+        matrix = json.loads(Path(out, "results.json").read_bytes())["accuracy_matrix"]
+    return [cell for row in matrix for cell in row]
 
 
-def manual(release):
+def results(release, old, new, only):
+    """Print each config's largest difference, and return how many fail."""
+    failures = 0
+    for path in sorted(Path(release, "configs").rglob("*.yaml")):
+        name = path.relative_to(release / "configs").with_suffix("").as_posix()
+        if not fnmatch.fnmatch(name, only):
+            continue
+        with ThreadPoolExecutor(2) as pool:
+            then, now = pool.map(lambda ask: ask("accuracies", name, cut_short(path)), (old, new))  # noqa: B023
+        if isinstance(then, str) or isinstance(now, str):
+            holds, seen = False, f"release: {then}; checkout: {now}"
+        else:
+            gap = 100 * max(abs((one or 0) - (other or 0)) for one, other in zip(then, now, strict=True))
+            last = f"the last is {100 * then[-1]:.2f} in the release, and now {100 * now[-1]:.2f}"
+            holds, seen = gap <= ROUNDING, f"accuracies differ by up to {gap:.2f} points; {last}"
+        print("holds" if holds else "FAILS", name, "-", seen, flush=True)
+        failures += not holds
+    return failures
+
+
+def examples(path):
+    """Try the examples of a page, or a script, in a new folder. Returns their number and the errors."""
     import crwn_avalanche
 
     for model in (crwn_avalanche.FlyNet, crwn_avalanche.SupSupNet):
         model.default_recipe = model.default_recipe.replace(steps=2)
-    count = 0
-    for page in [Path(release, "README.md"), *sorted(Path(release, "docs").glob("*.md"))]:
-        module = sys.modules["example"] = types.ModuleType("example")
-        for skipped, code in re.findall(r"(<!-- not run -->\n)?```python\n(.*?)```", page.read_text(), re.S):
-            if not skipped:
-                with contextlib.redirect_stdout(io.StringIO()):
-                    exec(compile(code, page.name, "exec"), vars(module))
-                count += 1
-    return count
+    path, home, errors = Path(path), Path.cwd(), []
+    module = sys.modules["example"] = types.ModuleType("example")
+    checks = {
+        "python": lambda code: exec(compile(code, path.name, "exec"), vars(module)),
+        "sh": check_commands,
+    }
+    checks["yaml"] = check_config
+    blocks = re.findall(r"(<!-- not run -->\n)?```(\w+)\n(.*?)```", path.read_text(encoding="utf-8"), re.S)
+    if path.suffix == ".py":
+        sys.argv = [str(path), *SCRIPTS[path.name].split()]
+        attempts = [functools.partial(runpy.run_path, str(path), run_name="__main__")]
+    else:
+        attempts = [
+            functools.partial(checks[kind], code)
+            for skip, kind, code in blocks
+            if kind in checks and not skip
+        ]
+    os.chdir(tempfile.mkdtemp(dir="."))
+    Path("data").symlink_to(home / "data")
+    if path.name == "new-method.md":  # the page says to save its first example under this name
+        Path("low_rank.py").write_text(next(code for _, kind, code in blocks if kind == "python"))
+    for number, attempt in enumerate(attempts, 1):
+        try:
+            attempt()
+        except (Exception, SystemExit) as error:
+            errors.append(f"example {number}: {type(error).__name__}: {error}")
+    os.chdir(home)
+    return len(attempts), errors
+
+
+def check_config(text):
+    from crwn_avalanche.experiments.config.config import read_config
+    from crwn_avalanche.experiments.config.sections import complete
+
+    Path("example.yaml").write_text(text, encoding="utf-8")
+    complete(read_config(Path("example.yaml")))
+
+
+def check_commands(text):
+    """Parse each command, and check its flags against the shipped configs that it names. None is run."""
+    from crwn_avalanche.cli._program import parse
+    from crwn_avalanche.experiments.config.config import find_configs, read_config, shipped_names
+    from crwn_avalanche.experiments.config.sections import complete
+
+    for line in text.replace("\\\n", " ").splitlines():
+        if line.startswith("crwn "):
+            args = parse(shlex.split(line, comments=True)[1:])
+            for name in {*getattr(args, "configs", ()), getattr(args, "config", None)} & {*shipped_names()}:
+                complete(read_config(find_configs(name)[0], args.overrides))
+
+
+def manual(release, new, only):
+    """Print what fails on each page of the release's manual, and return how many examples do."""
+    failures, docs = 0, release / "docs"
+    for path in [release / "README.md", *sorted(docs.glob("*.md")), *sorted(docs.glob("examples/*.py"))]:
+        if fnmatch.fnmatch(path.name, only):
+            count, errors = new("examples", path)
+            print(
+                "FAILS" if errors else "holds", path.name, f"- {count} examples", *errors, sep=" ", flush=True
+            )
+            failures += len(errors)
+    return failures
 
 
 def seconds():
@@ -111,14 +244,17 @@ def environment(tree):
 
 
 @contextlib.contextmanager
-def worker(tree, folder):
+def worker(tree, folder, **variables):
     """A process on one version of the package, which runs the functions above when asked."""
     options = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True, "cwd": folder}
-    with subprocess.Popen([sys.executable, __file__, "--serve"], env=environment(tree), **options) as child:
+    with subprocess.Popen(
+        [sys.executable, __file__, "--serve"], env=environment(tree) | variables, **options
+    ) as child:
 
         def ask(*call):
             print(json.dumps(call, default=str), file=child.stdin, flush=True)
-            return json.loads(child.stdout.readline())
+            answer = next(line for line in child.stdout if line.startswith(ANSWER))
+            return json.loads(answer.removeprefix(ANSWER))
 
         yield ask
 
@@ -153,7 +289,7 @@ def runs(release, root, flags):
             f"{version}: {run['wall']:.1f} s (training {run['train_seconds']:.1f}, evaluation "
             f"{run['eval_seconds']:.1f}), peak {run['peak']:.0f} MiB, accuracy {100 * run['mean_accuracy']:.2f}"
         )
-    print(f"{then['wall'] / now['wall']:.2f} times as fast")
+    print(f"{then['wall'] / now['wall']:.2f} times as fast, in {now['wall'] / then['wall']:.0%} of the time")
 
 
 def sample(release, flags):
@@ -167,51 +303,37 @@ def sample(release, flags):
     for pair in walls:
         print(f"release {pair[release]:.1f} s, checkout {pair[ROOT]:.1f} s")
     ratios = sorted(pair[release] / pair[ROOT] for pair in walls)
-    print(f"{statistics.median(ratios):.2f} times as fast, from {ratios[0]:.2f} to {ratios[-1]:.2f}")
+    median = statistics.median(ratios)
+    print(
+        f"{median:.2f} times as fast ({ratios[0]:.2f} to {ratios[-1]:.2f}), in {1 / median:.0%} of the time"
+    )
 
 
-def compare(release, jobs):
-    sys.path[:0] = [str(ROOT), str(ROOT / "tests")]
-    from support import write_mnist
-
-    from crwn_avalanche import RotationMNIST
-
-    with tempfile.TemporaryDirectory() as folder:
-        sample, parts = RotationMNIST(1, sample=True).data, []
-        for task, count in ((sample.train[0], 513), (sample.test[0], 129)):
-            x = task.inputs(task.targets.new_tensor(range(count)))[:, 0]
-            parts += [((x * 0.3081 + 0.1307) * 255).round(), task.targets[:count]]
-        write_mnist(Path(folder, "data"), *parts)
-        with worker(release, folder) as old, worker(ROOT, folder) as new:
-            if "results" in jobs:
-                then, now = old("results", release), new("results", release)
-                print(
-                    f"{len(then)} configs, of which {sum(then[name] == now[name] for name in then)} are the same"
-                )
-                for name in (name for name in then if then[name] != now[name]):
-                    (before, data, _), (after, data_now, _) = then[name], now[name]
-                    cells = zip(
-                        *([cell or 0 for row in rows for cell in row] for rows in (before, after)),
-                        strict=True,
-                    )
-                    gap = 100 * max(abs(one - other) for one, other in cells)
-                    print(
-                        f"{name}: accuracies differ by up to {gap:.2f} points; same data: {data == data_now}"
-                    )
-            if "manual" in jobs:
-                print(f"{new('manual', release)} examples of the release's manual ran")
-            if "speed" in jobs:
-                rounds = [(old("seconds"), new("seconds")) for _ in range(8)][1:]
-                for name in rounds[0][0]:
-                    ratio = statistics.median(now[name] / then[name] for then, now in rounds)
-                    print(f"{name}: {ratio:.2f} times the release's time")
+def compare(release, jobs, only):
+    """Returns the number of failures. Each version has its own cache, so neither reads the other's features."""
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        worker(release, folder, CRWN_CACHE=f"{folder}/old-cache") as old,
+        worker(ROOT, folder, CRWN_CACHE=f"{folder}/new-cache") as new,
+    ):
+        write_data(Path(folder))
+        failures = results(release, old, new, only) if "results" in jobs else 0
+        if "speed" in jobs:
+            rounds = [(old("seconds"), new("seconds")) for _ in range(8)][1:]
+            for name in rounds[0][0]:
+                ratio = statistics.median(now[name] / then[name] for then, now in rounds)
+                print(f"{name}: {ratio:.2f} times the release's time")
+        if "manual" in jobs:  # last, since it changes the models' default recipes
+            failures += manual(release, new, only)
+    return failures
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__, epilog="Other flags go to `crwn run`.")
-    parser.add_argument("commit", nargs="?", default="9065777")
+    parser.add_argument("commit", nargs="?", default="9f6fad4")
     parser.add_argument("jobs", nargs="*", default=["results", "manual", "speed"])
     parser.add_argument("--data_root", type=Path, default=Path("data"))
+    parser.add_argument("--only", default="*", metavar="PATTERN", help="of the configs' or the pages' names")
     args, flags = parser.parse_known_args()
     with checkout(args.commit) as release:
         if "runs" in args.jobs:
@@ -219,12 +341,12 @@ def main():
         if "sample" in args.jobs:
             sample(release, flags)
         if set(args.jobs) - {"runs", "sample"}:
-            compare(release, args.jobs)
+            sys.exit(bool(compare(release, args.jobs, args.only)))
 
 
 if __name__ == "__main__":
     if sys.argv[1:] == ["--serve"]:
         for job, *arguments in map(json.loads, sys.stdin):
-            print(json.dumps(globals()[job](*arguments)), flush=True)
+            print(f"\n{ANSWER}{json.dumps(globals()[job](*arguments))}", flush=True)
     else:
         main()
