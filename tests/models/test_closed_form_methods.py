@@ -10,7 +10,7 @@ import crwn_avalanche as crwn
 from crwn_avalanche import NCM, SLDA, ClosedForm, ClosedFormNet, FeCAM, RanPAC
 from crwn_avalanche.models.calibration import calibrate
 from crwn_avalanche.models.closed_form.algebra import ridge
-from crwn_avalanche.models.closed_form.algebra.sums import ClassSums, Examples
+from crwn_avalanche.models.closed_form.algebra.sums import ClassSums, SummedExamples
 
 
 def clouds(count, classes=6, noise=1.0, seed=0):
@@ -118,12 +118,14 @@ def summed(x, y):
 @pytest.mark.parametrize("copies", [1, 3])
 def test_leave_one_out_scores_are_those_of_a_read_out_without_the_example_and_its_copies(copies):
     rows = [0] * copies + [*range(1, 300)]
-    solution = ridge.solve(summed(X[rows], Y[rows]), 3.0, Examples(X[:1], Y[:1], torch.tensor([copies])))
+    solution = ridge.solve(
+        summed(X[rows], Y[rows]), 3.0, SummedExamples(X[:1], Y[:1], torch.tensor([copies]))
+    )
     torch.testing.assert_close(solution.scores[0], X[0].double() @ regression(X[1:], Y[1:], 3.0))
 
 
 def test_the_shift_of_the_ridge_is_the_gauss_newton_step_of_finite_differences():
-    sums, examples = summed(X, Y), Examples(X, Y, torch.ones_like(Y))
+    sums, examples = summed(X, Y), SummedExamples(X, Y, torch.ones_like(Y))
     here, there = (ridge.solve(sums, 300 * np.exp(step), examples, shift=True) for step in (0, 1e-5))
     slopes = (there.scores - here.scores) / 1e-5
     expected = ((F.one_hot(Y) - here.scores) * slopes).sum() / slopes.square().sum()
@@ -133,7 +135,7 @@ def test_the_shift_of_the_ridge_is_the_gauss_newton_step_of_finite_differences()
 @pytest.mark.parametrize("penalty", [3000.0, 0.1])
 def test_the_solve_in_float32_equals_the_one_in_float64(penalty):
     wide = (X @ torch.randn(12, 600, generator=torch.Generator().manual_seed(0))).relu()
-    sums, examples = summed(wide, Y), Examples(wide[:5], Y[:5], torch.ones(5, dtype=torch.long))
+    sums, examples = summed(wide, Y), SummedExamples(wide[:5], Y[:5], torch.ones(5, dtype=torch.long))
     quick = ridge.solve(sums, penalty, examples, float32=True)
     torch.testing.assert_close(quick.readout.T, regression(wide, Y, penalty), atol=1e-7, rtol=1e-4)
     torch.testing.assert_close(quick.scores, ridge.solve(sums, penalty, examples).scores, atol=1e-3, rtol=0)

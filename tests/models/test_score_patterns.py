@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from crwn_avalanche import ClosedFormNet
 from crwn_avalanche.models.closed_form.algebra import ridge
 from crwn_avalanche.models.closed_form.algebra.balance import pattern_matched
-from crwn_avalanche.models.closed_form.algebra.sums import ClassSums, Examples
+from crwn_avalanche.models.closed_form.algebra.sums import ClassSums, SummedExamples
 
 DRAWS = torch.Generator().manual_seed(0)
 # Class 2 has no examples, and the others have very different numbers.
@@ -25,7 +25,7 @@ def fitted(**settings):
 def solved(rows, held):
     sums = ClassSums(12, 5, torch.device("cpu"))
     sums.add(X[rows], Y[rows])
-    examples = Examples(X[held], Y[held], torch.tensor([rows.count(row) for row in held]))
+    examples = SummedExamples(X[held], Y[held], torch.tensor([rows.count(row) for row in held]))
     solution = ridge.solve(sums, 3.0, examples)
     return pattern_matched(sums, solution.readout, examples, solution.scores, 0.75)
 

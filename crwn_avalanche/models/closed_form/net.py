@@ -14,7 +14,7 @@ from crwn_avalanche.features.backbones.backbone import BackboneOptions
 from crwn_avalanche.features.encoders import count_units
 from crwn_avalanche.features.encoders.base import Encoder
 from crwn_avalanche.models.closed_form.algebra.balance import pattern_matched, rescaled
-from crwn_avalanche.models.closed_form.algebra.sums import Examples
+from crwn_avalanche.models.closed_form.algebra.sums import SummedExamples
 from crwn_avalanche.models.closed_form.regression import RidgeModel
 from crwn_avalanche.models.closed_form.summed import SAMPLE_SIZE
 
@@ -97,7 +97,7 @@ class ClosedFormNet(RidgeModel):
         behind, shape = given.get("backbone") is not None, given.get("input_shape")
         encoder = given.get("encoder") or ("squares" if behind else None)
         if encoder is None and shape is None:
-            defaults = dict.fromkeys(["encoder", *_DEFAULTS])
+            defaults: dict[str, Any] = dict.fromkeys(["encoder", *_DEFAULTS])
         else:
             sides = list(shape) if isinstance(shape, Iterable) else [shape]
             name = encoder or ("squares" if len(sides) == 1 else "pooled")
@@ -119,7 +119,7 @@ class ClosedFormNet(RidgeModel):
         """Return scores near 1 for the right class and near 0 for the others."""
         return self.encoder.read(features, self.readout)
 
-    def solve(self, examples: Examples) -> tuple[dict[str, Tensor], Tensor]:
+    def solve(self, examples: SummedExamples) -> tuple[dict[str, Tensor], Tensor]:
         readout, scores = self._regress(examples)
         if self.blend:
             readout, scores = pattern_matched(self.sums, readout, examples, scores, self.balance)

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from crwn_avalanche._utils.errors import CRWNError, check_number
 from crwn_avalanche.models.closed_form.algebra.ridge import search, solve
-from crwn_avalanche.models.closed_form.algebra.sums import Examples
+from crwn_avalanche.models.closed_form.algebra.sums import SummedExamples
 from crwn_avalanche.models.closed_form.summed import SummedModel
 
 
@@ -35,11 +35,11 @@ class RidgeModel(SummedModel):
     def read(self, vectors: Tensor, readout: dict[str, Tensor]) -> Tensor:
         return vectors @ readout["readout"].T
 
-    def solve(self, examples: Examples) -> tuple[dict[str, Tensor], Tensor]:
+    def solve(self, examples: SummedExamples) -> tuple[dict[str, Tensor], Tensor]:
         readout, scores = self._regress(examples)
         return {"readout": readout}, scores
 
-    def _regress(self, examples: Examples) -> tuple[Tensor, Tensor]:
+    def _regress(self, examples: SummedExamples) -> tuple[Tensor, Tensor]:
         """Return the read-out, and the leave-one-out scores of ``examples``."""
         chosen = self.catalog.ridge
         if not isinstance(self.ridge, str):

@@ -11,7 +11,7 @@ from crwn_avalanche._utils.errors import check_number
 from crwn_avalanche._utils.memory import check_memory
 from crwn_avalanche._utils.registry import register
 from crwn_avalanche.models.closed_form.algebra.matrices import symmetric, whitening
-from crwn_avalanche.models.closed_form.algebra.sums import ClassSums, Examples
+from crwn_avalanche.models.closed_form.algebra.sums import ClassSums, SummedExamples
 from crwn_avalanche.models.closed_form.summed import SAMPLE_SIZE, SummedModel
 from crwn_avalanche.models.encoded import EncoderOptions
 
@@ -60,7 +60,7 @@ class SLDA(SummedModel):
         matrix = whitening(covariance)
         return {"origin": origin, "whitening": matrix, "centres": means @ matrix}
 
-    def solve(self, examples: Examples) -> tuple[dict[str, Tensor], Tensor]:
+    def solve(self, examples: SummedExamples) -> tuple[dict[str, Tensor], Tensor]:
         """Return the read-out and leave-one-out scores. Folds would shift all distances where examples are few."""
         readout, (vectors, labels, copies) = self.fit(self.sums), examples
         white = (vectors.double() - readout["origin"]) @ readout["whitening"]

@@ -8,7 +8,7 @@ from torch import Tensor
 from typing_extensions import Unpack
 
 from crwn_avalanche._utils.errors import check_int
-from crwn_avalanche.models.closed_form.algebra.sums import ClassSums, Examples
+from crwn_avalanche.models.closed_form.algebra.sums import ClassSums, SummedExamples
 from crwn_avalanche.models.closed_form.base import BATCH, ClosedFormModel
 from crwn_avalanche.models.closed_form.sample import Sample
 from crwn_avalanche.models.encoded import EncoderOptions
@@ -62,7 +62,7 @@ class SummedModel(ClosedFormModel):
         """Return the scores that a result of ``fit`` gives these vectors."""
         raise NotImplementedError
 
-    def solve(self, examples: Examples) -> tuple[dict[str, Tensor], Tensor]:
+    def solve(self, examples: SummedExamples) -> tuple[dict[str, Tensor], Tensor]:
         """Return the read-out, and the scores of ``examples`` by cross-validation."""
         # A fold takes about a tenth of a class at most, so a sample of ample data is a single fold.
         labels = examples.labels.cpu()
@@ -104,7 +104,7 @@ class SummedModel(ClosedFormModel):
     def _new_sums(self) -> ClassSums:
         return ClassSums(self.size, self.num_classes, self.device, self.products)
 
-    def _examples(self) -> Examples:
+    def _examples(self) -> SummedExamples:
         """Return the sample beside the sums, but for any example that is the only one of its class."""
         sample, device = self.sample, self.sums.gram.device
         rows = (sample.copies < self.counts[sample.labels]).nonzero()[:, 0]
@@ -112,7 +112,9 @@ class SummedModel(ClosedFormModel):
             vectors = self.vectors(sample.features[rows].to(self.placeholder.dtype))
         else:
             vectors = torch.zeros(0, self.size)
-        return Examples(vectors.to(device), sample.labels[rows].to(device), sample.copies[rows].to(device))
+        return SummedExamples(
+            vectors.to(device), sample.labels[rows].to(device), sample.copies[rows].to(device)
+        )
 
     def _recalibrates(self) -> bool:
         return self.catalog.calibration is None or self.sample.represents(self.counts)

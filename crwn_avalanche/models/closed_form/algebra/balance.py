@@ -5,7 +5,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from crwn_avalanche._utils.memory import check_memory
-from crwn_avalanche.models.closed_form.algebra.sums import ClassSums, Examples
+from crwn_avalanche.models.closed_form.algebra.sums import ClassSums, SummedExamples
 
 # A class with far fewer examples than this scores much lower on new images than on its own.
 _AMPLE = 100
@@ -19,7 +19,7 @@ def rescaled(sums: ClassSums, readout: Tensor, scores: Tensor, power: float) -> 
 
 
 def pattern_matched(
-    sums: ClassSums, readout: Tensor, examples: Examples, scores: Tensor, power: float
+    sums: ClassSums, readout: Tensor, examples: SummedExamples, scores: Tensor, power: float
 ) -> tuple[Tensor, Tensor]:
     """Project ``readout``, and the leave-one-out ``scores`` of ``examples``, on each class's mean scores.
 

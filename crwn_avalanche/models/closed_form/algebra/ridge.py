@@ -9,7 +9,7 @@ from torch import Tensor
 
 from crwn_avalanche._utils.errors import CRWNError
 from crwn_avalanche.models.closed_form.algebra.matrices import Cholesky, symmetric_product
-from crwn_avalanche.models.closed_form.algebra.sums import ClassSums, Examples
+from crwn_avalanche.models.closed_form.algebra.sums import ClassSums, SummedExamples
 
 _STEPS_A_DECADE = 2
 # These are multiples of the Gram matrix's mean eigenvalue. Below the first, float32 rounds too much.
@@ -37,7 +37,7 @@ class Solution(NamedTuple):
 
 
 def solve(
-    sums: ClassSums, ridge: float, examples: Examples, *, float32: bool = False, shift: bool = False
+    sums: ClassSums, ridge: float, examples: SummedExamples, *, float32: bool = False, shift: bool = False
 ) -> Solution:
     """Solve ``(HᵀH + ridge·I) W = HᵀY``.
 
@@ -69,7 +69,9 @@ def solve(
     return Solution(ridge, weights.T, targets - errors, float(errors.square().sum()), step)
 
 
-def search(sums: ClassSums, examples: Examples, start: float | None, *, float32: bool = False) -> Solution:
+def search(
+    sums: ClassSums, examples: SummedExamples, start: float | None, *, float32: bool = False
+) -> Solution:
     """Solve with the power of √10 that gives ``examples`` the least leave-one-out loss.
 
     Each candidate takes a factorisation, so the search walks downhill from ``start``, and tries a neighbour only

@@ -12,7 +12,7 @@ from crwn_avalanche._utils.memory import check_memory
 from crwn_avalanche.models.closed_form.algebra.matrices import add_products
 
 
-class Examples(NamedTuple):
+class SummedExamples(NamedTuple):
     """Distinct labelled vectors that are part of some ``ClassSums``, each ``copies`` times."""
 
     vectors: Tensor
