@@ -1,6 +1,7 @@
 """The base class of all models."""
 
 import inspect
+import itertools
 import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
@@ -138,8 +139,10 @@ class ContinualModel(_RecordsArguments):
 
     def shared_parameters(self) -> list[nn.Parameter]:
         """Return the parameters outside the tasks that may train now."""
-        own = ("tasks.", "router.", "placeholder")
-        return [parameter for name, parameter in self.named_parameters() if not name.startswith(own)]
+        others = (self.tasks, self.router, self.backbone)  # a walk through the tasks takes longer with each
+        parts = [part.parameters() for part in self.children() if part not in others]
+        found = dict.fromkeys(itertools.chain(self.parameters(recurse=False), *parts))
+        return [parameter for parameter in found if parameter is not self.placeholder]
 
     @classmethod
     def dependent_defaults(cls, given: Mapping[str, Any]) -> dict[str, Any]:
@@ -231,11 +234,14 @@ class ContinualModel(_RecordsArguments):
         """
         for module in parent.children():
             fixed = shared_is_fixed and module is not self.tasks
+            if module is self.tasks or isinstance(module, TaskState):  # these have no mode to speak of
+                self._eval_frozen_modules(module, fixed)
+                continue
             trains = [parameter.requires_grad for parameter in module.parameters()]
             # A batch norm without parameters still has statistics.
             fixed_statistics = fixed and getattr(module, "track_running_stats", False)
             frozen = not any(trains) if trains else fixed_statistics
-            if frozen and not isinstance(module, TaskState):  # that has no mode to speak of
+            if frozen:
                 module.eval()
             else:
                 self._eval_frozen_modules(module, fixed)

@@ -1,4 +1,4 @@
-"""Which parts of a model may change, and when."""
+"""Begin and end the training of a task: which parameters may change, and when."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -18,11 +18,12 @@ def start_training(model: ContinualModel, labels: Sequence[int]) -> list[nn.Para
     model.held_parameters = [
         p.requires_grad_(False) for p in model.parameters() if p.requires_grad and p not in wanted
     ]
-    model.train(model.training)
+    model.train(model.training)  # the modules of the held parameters go into evaluation mode
     return list(wanted)
 
 
 def finish_training(model: ContinualModel, labels: Sequence[int]) -> None:
+    """Drop what these tasks needed only for training, and release the parameters that were held still."""
     model.zero_grad()
     for label in labels:
         model.finish_task(label)
@@ -36,7 +37,7 @@ def _release(model: ContinualModel) -> None:
 
 @contextmanager
 def evaluating(model: nn.Module) -> Iterator[None]:
-    """Evaluation mode without gradients, and afterwards the mode that the model had."""
+    """Switch to evaluation mode without gradients, and afterwards back to the mode that the model had."""
     training = model.training
     model.eval()
     try:

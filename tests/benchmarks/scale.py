@@ -1,7 +1,7 @@
 """How ``crwn run`` scales: python tests/benchmarks/scale.py WHAT [--data_root data] [--release 9065777]
 
 processes: six tasks on one process and on two.
-tasks: the time for a task in a stream of 200 and of 2,000, with one step a task so that all else shows.
+tasks: the time for 100 tasks and for 1,000, without the program's start and with one step a task.
 memory: the peak with 36 and with 360 tasks.
 """
 
@@ -27,7 +27,7 @@ def processes(tree, args):
 
 
 def seconds_a_task(tree, count, patience):
-    """The mean over the later half of the tasks that end in time, but for the last, which evaluates them all."""
+    """Return the mean over the tasks that end in time, but for the first and the last, which evaluates them all."""
     flags, ends = (
         ["--data.sample=true", f"--data.step={360 / count}", "--recipe.steps=1", "--report=false"],
         [],
@@ -38,18 +38,17 @@ def seconds_a_task(tree, count, patience):
             if len(ends) == count - 1 or (ends and ends[-1] - ends[0] > patience):
                 break
         process.kill()
-    first = len(ends) // 2
-    mean = (ends[-1] - ends[first - 1]) / (len(ends) - first)
-    print(f"of {count:,} tasks, {first + 1:,} to {len(ends):,}: {1000 * mean:.1f} ms each")
+    mean = (ends[-1] - ends[0]) / (len(ends) - 1)
+    print(f"of {count:,} tasks, 2 to {len(ends):,}: {1000 * mean:.1f} ms each")
     return mean
 
 
 def tasks(tree, args):
-    many = args.tasks or 2000
+    many = args.tasks or 1000
     short, long = (
         seconds_a_task(tree, n, 600 if tree == ROOT else args.patience) for n in (many // 10, many)
     )
-    print(f"ratio {long / short:.2f}; for a run that was stopped early, the true one is higher")
+    print(f"ten times the tasks cost {10 * long / short:.1f} times as much; more if a run was stopped early")
 
 
 def memory(tree, args):
@@ -66,7 +65,7 @@ def main():
     parser.add_argument("what", choices=measures)
     parser.add_argument("--data_root", type=lambda path: Path(path).absolute(), default="data")
     parser.add_argument("--steps", type=int, default=1000)
-    parser.add_argument("--tasks", type=int, help="in place of 6 or of 2,000")
+    parser.add_argument("--tasks", type=int, help="in place of 6 or of 1,000")
     parser.add_argument("--release", help="a commit to measure too")
     parser.add_argument(
         "--patience", type=float, default=30, help="the seconds that the release gets for a stream"
