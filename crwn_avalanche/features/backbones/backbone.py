@@ -120,8 +120,8 @@ class Backbone(nn.Module):
         if (now := describe_network(self.source)) is None:
             return
         if not description:  # the first release stretched images bilinearly
-            transform = {key: now["view"][key] for key in ("shape", "mean", "std")} | {"antialias": False}
-            description = {**now, "view": transform, "precision": "float32"}
+            stored = {key: now["view"][key] for key in ("shape", "mean", "std")} | {"antialias": False}
+            description = {**now, "view": stored, "precision": "float32"}
         description = upgraded(self.name, description)
         self.wanted_precision = description["precision"]
         if all(description[key] == now[key] for key in ("architecture", "pooling")):
@@ -252,4 +252,6 @@ def _has_bfloat16(device: torch.device) -> bool:
     if device.type == "cuda":
         return torch.cuda.get_device_capability(device)[0] >= 8
     # Without these instructions torch emulates the type, which is slower than float32. An older torch cannot tell.
-    return device.type == "cpu" and getattr(torch.cpu, "get_capabilities", dict)().get("avx512_bf16", False)
+    if device.type != "cpu" or not hasattr(torch.cpu, "get_capabilities"):
+        return False
+    return torch.cpu.get_capabilities().get("avx512_bf16", False)
