@@ -116,14 +116,13 @@ def test_a_long_stream_appends_rows_and_resumes_from_its_last_save(run, tmp_path
             return list(csv.reader(file))
 
     run("whole")
-    monkeypatch.setattr(runner, "_MOST_SAVES", 2)
+    monkeypatch.setattr(runner, "_SHORT_STREAM", 1)
+    monkeypatch.setattr(runner, "_PATIENCE", 10**9)
     with monkeypatch.context() as patch:
         before_task(patch, 3, stop)
         assert run("parts")[0] == 130
     assert rows("parts") == rows("whole")[:4]
-    assert (
-        load("parts").task_labels == [0, 1] and len(read_results(tmp_path / "parts")["accuracy_matrix"]) == 1
-    )
+    assert load("parts").task_labels == [0] and len(read_results(tmp_path / "parts")["accuracy_matrix"]) == 1
     assert run("parts", "--resume")[0] == 0
     assert results_of(tmp_path / "parts", timings=False) == results_of(tmp_path / "whole", timings=False)
     assert rows("parts") == rows("whole") and scalars(tmp_path / "parts") == scalars(tmp_path / "whole")

@@ -1,7 +1,6 @@
 """Carrying out one run: learning the stream, evaluating, and keeping the folder up to date."""
 
 import contextlib
-import math
 import time
 from collections.abc import Iterator
 from pathlib import Path
@@ -24,7 +23,9 @@ from crwn_avalanche.experiments.terminal import progress_bar, say
 from crwn_avalanche.report.plugin import GeometryPlugin
 from crwn_avalanche.storage.checkpoint import Checkpoint
 
-_MOST_SAVES = 100  # of a checkpoint in one run, since each takes time in proportion to the tasks so far
+# Checkpoints and results grow with the stream, so beyond so many tasks a run waits between two saves, for so
+# many times as long as the last one took.
+_SHORT_STREAM, _PATIENCE = 100, 20
 
 
 class Run(Experiment):
@@ -100,7 +101,7 @@ class Run(Experiment):
         return range(0 if self.config.evaluate == "seen" else max(learned - 1, 0), learned)
 
     def _learn(self) -> None:
-        done = self.metrics.learned
+        done, self._next_save = self.metrics.learned, 0.0
         self._scores = Scores(self.strategy, self.metrics, self.benchmark.streams[self.config.split])
         if not done:
             self._evaluate()  # the untrained model, which forward transfer is measured against
@@ -126,20 +127,18 @@ class Run(Experiment):
 
     def _store(self, learned: int) -> None:
         """Bring the folder up to date. On a long stream that is mostly one more row of ``accuracy.csv``."""
-        progress, stride = self.progress, math.ceil(self.tasks / _MOST_SAVES)
-        is_end = learned in (1, self.tasks)
-        if is_end or learned % stride == 0:
+        progress, start = self.progress, time.perf_counter()
+        always = self.tasks <= _SHORT_STREAM or learned == self.tasks
+        if always or on_rank_zero(self.strategy.fabric, lambda: start >= self._next_save):
             progress.task_names = self.benchmark.task_names[:learned]
             progress.fingerprint = self.benchmark.data.fingerprints[learned - 1]
             progress.event_sizes = self.events.sizes() if self.events else {}
             self.strategy.checkpoint_extra = vars(progress)
             self.strategy.save(self.folder)
-        if not self.events:
-            return
-        # The results grow with the square of the tasks. They are never ahead of the checkpoint.
-        if is_end or learned % stride**2 == 0:
-            write_results(self.folder, results_of(self, self.strategy, progress, complete=False))
-        else:
+            if self.events:
+                write_results(self.folder, results_of(self, self.strategy, progress, complete=False))
+            self._next_save = start + (1 + _PATIENCE) * (time.perf_counter() - start)
+        elif self.events:
             scores = self.metrics.accuracy[learned]
             append_row(
                 self.folder, self.benchmark.task_names[learned - 1], map(scores.get, range(self.tasks))
