@@ -75,6 +75,11 @@ LAYOUTS = {
         {"t.csv": "file,X,Y,Z;;1.png,1,0,0;;2.png,0,1,0;;3.png,0,0,1"},
         {"t/train": "1:X 2:Y 3:Z"},
     ),
+    "numbers from a spreadsheet": (
+        FLAT,
+        {"t.csv": "id;cat;dog\n1.0;1,0;0\n2.0;0;1E+00\n3.0;1;0"},
+        {"t/train": "1:cat 2:dog 3:cat"},
+    ),
     "Kaggle": (
         "train/1.png train/2.png test/1.png",
         {
@@ -164,7 +169,7 @@ REFUSED = {
         r"\['breed'\].*label_column",
     ),
     "coordinates": (CLASSES, {"t.csv": "file,x,y;;cat/1.png,3,4"}, "no label column"),
-    "several classes": (CLASSES, {"t.csv": "file,a,b;;cat/1.png,1,1"}, r"line 2 .*\['a', 'b'\]"),
+    "several classes": (CLASSES, {"t.csv": "file,a,b;;cat/1.png,1,1"}, "line 2 .* must mark one class"),
     "several labels": (CLASSES, {"metadata.jsonl": jsonl(("cat/1.png", ["a", "b"]))}, "needs one label"),
     "a folder that no table lists": (
         CLASSES,
@@ -252,6 +257,8 @@ def test_one_class_is_named_after_its_folder():
     ("images", "tables", "message"),
     [
         ("train/cat.0.jpg train/dog.0.jpg", {}, "classes in their names"),
+        ("1.png", {"labels.csv": "path,label"}, "gives no label"),
+        ("1.png", {"train.txt": "1.png"}, "without labels"),
         ("test/1.png", {}, "sound like splits"),
         ("1.png", {"1.txt": "0 0.5 0.5 1 1"}, "may hold the label of an image"),
     ],

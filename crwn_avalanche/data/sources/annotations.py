@@ -55,6 +55,14 @@ def read_annotations(
         if path.with_suffix("") not in read:  # else it is a table that was read, in another format
             raise CRWNError(f"{cause.removesuffix('.')}. {CURE}")
     labelled = any("label" in table.columns for table in tables)
+    if len(files) == 1 and not labelled:  # the folder's name would be taken for the class
+        if tables:
+            raise CRWNError(tables[0].no_labels())
+        for path in candidates:
+            if path.suffix.lower() in (".csv", ".tsv", ".jsonl"):
+                raise CRWNError(
+                    f"{path} gives no label to the images beside it. Correct it, or move it away."
+                )
     for table in tables:
         is_unlabelled_test = labelled and split_named(table.path.stem) == "test"
         if "label" not in table.columns and table.unused and not is_unlabelled_test:
@@ -131,6 +139,7 @@ def _mentions_images(path: Path, index: FileIndex) -> bool:
         cells = [cell.strip() for cell in re.split(r"""[,;|\t"<>/\\]""", plain_name(line))]
         # A name may hold spaces, and so may the gap after it.
         words = {word for cell in cells for word in (cell, *cell.split(), *re.findall(r".*?\.\w+", cell))}
+        words = {word.removesuffix(".0") for word in words}
         found = any(word in index.by_name and (numbered or not word.isdigit()) for word in words)
         return found or any(word.lower().endswith(suffixes) for word in words)
 

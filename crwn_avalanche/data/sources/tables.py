@@ -25,7 +25,6 @@ _HEADINGS = {
     "split": r"(split|set|subset|partition|phase|usage)s?",
 }
 _ID = r"(image|img|photo|file)?id|name"
-_FLAGS = dict.fromkeys(("1", "1.0", "true", "yes"), True) | dict.fromkeys(("0", "0.0", "false", "no"), False)
 # Not 1.000, which may be a thousand.
 _NUMBER = r"[+-]?(\d{1,15}([.,]00?)?|\d([.,]\d+)?[eE]\+?(0?\d|1[0-4]))"
 _MISSING = r"(?i)|n/a|nan|null|-?inf|#n/a|#[a-z/0]+[!?]"  # what programs write in a cell without a value
@@ -112,7 +111,8 @@ class _Grid:
             raise CRWNError(
                 f"{self.path} has no column of image files among {self.headings}. Name one with path_column."
             )
-        return [name.replace("\\", "/") for name in self._take("path", found)]
+        # A spreadsheet may have turned the id 12 into 12.0.
+        return [re.sub(r"^(\d+)\.0$", r"\1", name.replace("\\", "/")) for name in self._take("path", found)]
 
     def tasks(self, options: Options) -> list[str]:
         return list(map(str, self._values(self._take("task", self._headed("task")), options)))
@@ -131,7 +131,7 @@ class _Grid:
         marked = cells and split_named(re.sub(r"(?i)^is", "", self.headings[found[0]]))
         if marked and _are_flags(cells):  # as in is_test
             other = "test" if marked == "train" else "train"
-            return [marked if _FLAGS[cell.lower()] else other for cell in cells]
+            return [marked if _flag(cell) else other for cell in cells]
         splits = split_in(set(cells))
         for line, cell in zip(self.lines, cells, strict=False):
             if cell not in splits:
@@ -147,24 +147,18 @@ class _Grid:
                 found = [position for position in found if len(self.headings[position]) > 1]
             flags = [position for position in unused if _are_flags(self.cells[position])]
             if set(found) <= set(flags) and len(flags) >= (3 if found else 2):
-                marked = [
-                    [
-                        self.headings[position]
-                        for position in flags
-                        if _FLAGS[self.cells[position][row].lower()]
-                    ]
-                    for row in range(len(self.lines))
-                ]
+                rows = zip(*(self.cells[position] for position in flags), strict=True)
+                marked = [[p for p, cell in zip(flags, row, strict=True) if _flag(cell)] for row in rows]
                 if all(len(classes) == 1 for classes in marked):  # a column for each class
                     self.taken.update(flags)
-                    return self._values([classes[0] for classes in marked], options)
+                    return self._values([self.headings[classes[0]] for classes in marked], options)
                 if not found:
-                    line, classes = next(
-                        pair for pair in zip(self.lines, marked, strict=True) if len(pair[1]) != 1
-                    )
+                    row = next(row for row, classes in enumerate(marked) if len(classes) != 1)
+                    cells = {self.headings[position]: self.cells[position][row] for position in unused}
                     raise CRWNError(
-                        f"line {line} of {self.path} marks the classes {classes}, but an image needs exactly "
-                        "one. If a single column holds the labels, name it with label_column."
+                        f"line {self.lines[row]} of {self.path} must mark one class with 1 and the others with 0, "
+                        f"but has {cells!s:.200}. "
+                        "If a single column holds the labels, name it with label_column."
                     )
         return self._values(self._take("label", found), options)
 
@@ -194,15 +188,11 @@ class _Grid:
         return cells
 
     def _values(self, cells: list[str], options: Options) -> list[Any]:
-        """Return whole numbers if all cells are (``03``, ``3.0``, ``3E+00``), and otherwise text."""
-        numbers = {
-            cell: number
-            for cell in set(cells)
-            if re.fullmatch(_NUMBER, cell) and (number := float(cell.replace(",", "."))).is_integer()
-        }
-        texts = [cell for cell in cells if cell not in numbers]
+        """Return whole numbers if all cells are, and otherwise text."""
+        values = {cell: _whole_number(cell) for cell in set(cells)}
+        texts = [cell for cell in cells if isinstance(values[cell], str)]
         if not texts:
-            return [int(numbers[cell]) for cell in cells]
+            return [values[cell] for cell in cells]
         if 10 * len(texts) < len(cells) and options.check_names:
             raise CRWNError(
                 f"line {self.lines[cells.index(texts[0])]} of {self.path} has {texts[0]!r} in a column of "
@@ -213,7 +203,7 @@ class _Grid:
 
 def _from_json(text: str, path: Path) -> tuple[list[str], _Rows]:
     """Read an object on each line, or one list of objects, whose positions stand for line numbers."""
-    if path.suffix.lower() == ".json" and text.lstrip().startswith("["):
+    if text.lstrip().startswith("["):
         records = list(enumerate(json.loads(text), 1))
     else:
         records = [(line, _record(each, line, path)) for line, each in _lines(text)]
@@ -300,8 +290,20 @@ def _is_comment(cells: list[str], separator: str) -> bool:
     return cells[0].startswith("# ") or (cells[0] == "#" and (separator == " " or len(cells) == 1))
 
 
+def _flag(cell: str) -> bool | None:
+    """Return what a cell such as ``1``, ``0.0`` or ``True`` says, or None if it is no such cell."""
+    value = _whole_number(cell.lower())
+    return {1: True, "true": True, "yes": True, 0: False, "false": False, "no": False}.get(value)
+
+
 def _are_flags(cells: Sequence[str]) -> bool:
-    return {cell.lower() for cell in cells} <= _FLAGS.keys()
+    return None not in map(_flag, set(cells))
+
+
+def _whole_number(cell: str) -> Any:
+    """Return a whole number as an int, however a spreadsheet wrote it (``03``, ``3.0``, ``3E+00``), else the text."""
+    is_whole = re.fullmatch(_NUMBER, cell) and (number := float(cell.replace(",", "."))).is_integer()
+    return int(number) if is_whole else cell
 
 
 def _is_image(cell: str) -> bool:
