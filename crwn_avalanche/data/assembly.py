@@ -1,4 +1,4 @@
-"""From a source's tasks to a ``TaskStream``: splits, class numbers, one input shape, a memory budget."""
+"""Building a ``TaskStream`` from a source: its splits, class numbers, input shape and memory budget."""
 
 import copy
 import hashlib
@@ -26,10 +26,10 @@ from crwn_avalanche.data.transforms import Augmentation, steps_of
 def build_stream(
     name: str, tasks: SplitsByTask, options: Options, splitter: Splitter | None = None, *, lazy: bool = False
 ) -> TaskStream:
-    """The source's own tasks, or those that a scenario cuts from its only one.
+    """Build a stream of the source's own tasks, or of those that a splitter makes from its only one.
 
     Args:
-        lazy: Read a task's examples when it is first used. Not for scenarios with views, which share them.
+        lazy: Read a task's examples when it is first used. Not for tasks that share them through transforms.
     """
     if not tasks:
         raise CRWNError("the data has no tasks")
@@ -63,7 +63,7 @@ def assemble(
     spelled: Mapping[str, str] = {},
     lazy: bool = False,
 ) -> TaskStream:
-    """``build_stream`` for tasks that have all their splits, and perhaps a ``fingerprint`` of their own.
+    """Build a stream of tasks that have all their splits, and perhaps a ``fingerprint`` of their own.
 
     Args:
         spelled: What to call classes that are labelled by number.
@@ -84,7 +84,7 @@ def assemble(
         named = list(splitter(base))
     named, class_names, labelled = apply_scenario(named, base.class_names, base.class_order, options)
     names = [task for task, _ in named]
-    served = _serve([splits for _, splits in named], preprocessing, options.memory_mb * 2**20, lazy)
+    served = _load([splits for _, splits in named], preprocessing, options.memory_mb * 2**20, lazy)
     # Stored fingerprints know a dataset's classes by their numbers.
     settings = [labels if class_names == base.class_names else class_names, preprocessing.to_json(), labelled]
     found = _typical_shape(tasks)[1:]
@@ -109,7 +109,7 @@ def assemble(
     )
 
 
-def _serve(
+def _load(
     tasks: Sequence[Splits], preprocessing: Preprocessing, budget: float, lazy: bool
 ) -> dict[str, list[TaskData]]:
     served: dict[str, list[TaskData]] = {}

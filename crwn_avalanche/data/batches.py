@@ -19,17 +19,17 @@ _AHEAD_BYTES = 2**21
 
 
 def order_seed(seed: int, labels: Sequence[int], visit: int) -> int:
-    """The seed of one visit to a task: the same on any device, whatever was trained before."""
+    """Return the seed of one visit to a task: the same on any device, whatever was trained before."""
     return derive_seed(seed, "order", sorted(labels), visit)
 
 
 def share_of(size: int, rank: int, ranks: int) -> slice:
-    """A rank's rows of a batch. Nothing is padded, so a share may be empty."""
+    """Return a rank's rows of a batch. Nothing is padded, so there may be none."""
     return slice(size * rank // ranks, size * (rank + 1) // ranks)
 
 
 class Order:
-    """The rows of each batch. With a ``seed``, every epoch is shuffled anew."""
+    """A batch sampler. With a ``seed``, every epoch is shuffled anew."""
 
     predictable = True  # whether rows may be asked for early, since they draw on no shared generator
 
@@ -39,7 +39,7 @@ class Order:
 
     @property
     def sampler(self) -> "Order":
-        """Lightning tells the epoch to a loader's ``batch_sampler.sampler``."""
+        """This object, since Lightning tells the epoch to a loader's ``batch_sampler.sampler``."""
         return self
 
     def set_epoch(self, epoch: int) -> None:
@@ -49,7 +49,7 @@ class Order:
         return self.size // self.batch_size if self.drop_last else -(-self.size // self.batch_size)
 
     def rows(self, device: torch.device) -> Iterable[Tensor]:
-        """The next epoch."""
+        """Return the rows of each batch of the next epoch."""
         if self.seed is None:
             rows = torch.arange(self.size)
         else:
@@ -63,7 +63,7 @@ class Order:
 
 
 class Batch(list):
-    """``[x, y, task_labels]``, with what is known of its origin for as long as nobody changes it.
+    """A batch ``[x, y, task_labels]`` that knows which examples it holds, until somebody changes it.
 
     Given None for ``x``, it fetches that from the origin when somebody first asks.
 
@@ -117,7 +117,7 @@ def _version(tensor: Tensor | None) -> int:
 
 
 def task_labels_of(batch: Sequence[Any]) -> Any:
-    """One label if the loader knows it, which spares a GPU the wait for a look at the tensor."""
+    """Return a batch's task labels, as one number if the loader knows it, which spares a GPU a wait."""
     if isinstance(batch, Batch) and batch._label is not None and batch._intact(-1):
         return batch._label
     return batch[-1]
@@ -125,7 +125,7 @@ def task_labels_of(batch: Sequence[Any]) -> Any:
 
 @dataclasses.dataclass
 class Selection:
-    """Examples picked from ``sources`` laid end to end: all of them if ``rows`` is None."""
+    """Several tasks' examples laid end to end, and the ``rows`` of them to use: all if that is None."""
 
     sources: list[TaskData]
     rows: Tensor | None = None
@@ -138,7 +138,7 @@ class Selection:
 
 
 class Batches:
-    """The fast loader: ``[x, y, task_labels]`` on ``device``, with no work done example by example.
+    """A loader of ``[x, y, task_labels]`` on ``device`` that does no work example by example.
 
     Args:
         lazy: Leave ``x`` unfetched until it is asked for. A model whose features are kept never asks.
@@ -191,7 +191,7 @@ class Batches:
 
 
 class AugmentedBatches:
-    """Batches from the CPU, with a fresh draw for every example in every epoch, and then put on ``device``.
+    """A loader that augments every example anew in every epoch on the CPU, and moves it to ``device``.
 
     A shuffled order's seed decides the draws too, so they are the same on any device, in any process and after
     resuming. Without one they come from the global generators.

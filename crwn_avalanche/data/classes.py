@@ -1,4 +1,4 @@
-"""From labels to a model's outputs: which labels are one class, and which classes a scenario lets share one."""
+"""Numbering the classes: which labels are one class, and which classes share an output in a scenario."""
 
 import itertools
 import re
@@ -15,7 +15,7 @@ Named = list[tuple[str, Splits]]
 
 
 def match_by_name(tasks: SplitsByTask, options: Options) -> tuple[SplitsByTask, dict[str, str]]:
-    """Where datasets number their classes differently, turn the numbers into names.
+    """Turn class numbers into names if the datasets number their classes differently.
 
     Where they agree, the numbers stay, and the second result says what to call each.
     """
@@ -100,7 +100,7 @@ def numbered(subset: Subset, class_names: Sequence[str], options: Options) -> Su
 def apply_scenario(
     named: Named, class_names: list[str], order: Sequence[int] | None, options: Options
 ) -> tuple[Named, list[str], bool]:
-    """The tasks with their final classes, the outputs' names, and whether each task has a label of its own."""
+    """Return the tasks with their final classes, the outputs' names, and whether tasks have labels."""
     if options.own_classes:
         groups = _classes_of(named, order)
         class_names = [
@@ -135,7 +135,7 @@ def _classes_of(named: Named, order: Sequence[int] | None) -> list[list[int]]:
 
 
 def _renumbered(named: Named, groups: Sequence[list[int]], starts: Sequence[int]) -> Named:
-    """Each task's classes, counted from its start."""
+    """Number each task's classes from its start."""
     result = []
     for (task, splits), own, start in zip(named, groups, starts, strict=False):
         table = np.zeros(max(int(subset.labels.max(initial=0)) for subset in splits.values()) + 1, np.int64)

@@ -52,12 +52,12 @@ def existing(path: os.PathLike | str) -> Path:
 
 
 def plain_name(name: object) -> str:
-    """In one Unicode form (macOS spells accents in two code points), with bytes that are no UTF-8 escaped."""
+    """Return a name in Unicode's form NFC, which macOS does not use, with invalid bytes escaped."""
     return unicodedata.normalize("NFC", str(name)).encode(errors="backslashreplace").decode()
 
 
 def natural_key(name: str) -> tuple:
-    """Orders ``task2`` before ``task10`` and ``-5`` before ``3``, alike on every system."""
+    """Return a key that sorts ``task2`` before ``task10`` and ``-5`` before ``3``, on every system."""
     name = unicodedata.normalize("NFC", name)
     if _NUMBER.fullmatch(name):
         return ("", float(name)), name
@@ -132,7 +132,7 @@ def warn_of_left_out(folder: Path, left_out: Sequence[Path]) -> None:
 
 
 def _is_clutter(name: str, suffixes: frozenset[str]) -> bool:
-    """What operating systems and tools leave behind. A hidden picture is the user's, and is reported."""
+    """Return whether a system or a tool left this behind. A hidden picture is the user's."""
     hidden = name.startswith(".") and Path(name).suffix.lower() not in suffixes
     return hidden or name.startswith("._") or name.lower() in _CLUTTER
 

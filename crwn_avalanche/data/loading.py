@@ -11,14 +11,14 @@ from crwn_avalanche.data.tasks import OnDevices, TaskData
 
 
 class StreamedTask(TaskData):
-    """Reads every batch from its source. A shallow copy with another ``transform`` shares all its data."""
+    """A task that reads every batch from its source. Shallow copies share its data."""
 
     def __init__(self, subset: Subset, preprocessing: Preprocessing) -> None:
         super().__init__(torch.from_numpy(subset.labels))
         self.subset, self.transform, self.preprocessing = subset, subset.transform, preprocessing
 
     def values(self, indices: Tensor) -> Tensor:
-        """A new tensor of these examples, not yet normalised."""
+        """Return a new tensor of these examples, not yet normalised."""
         rows = self.subset.rows[indices.cpu().numpy()]
         return as_floats(self.subset.source.read(rows, self.preprocessing.shape))
 
@@ -30,7 +30,7 @@ class StreamedTask(TaskData):
 
 
 class KeptTask(StreamedTask):
-    """Reads its source once, at first use, and keeps the values: as bytes where that loses nothing."""
+    """A task that reads its source at first use and keeps the values, as bytes if that loses nothing."""
 
     @functools.cached_property
     @torch.inference_mode(False)  # the first use may be an evaluation

@@ -20,7 +20,7 @@ SAMPLE = Path(__file__).parent / "sample"
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class MNIST:
-    """What the MNIST benchmarks have in common.
+    """The options of the MNIST benchmarks.
 
     Args:
         dataset_root: A folder that holds ``MNIST/raw``. By default, the user's cache folder.
@@ -43,7 +43,7 @@ class MNIST:
     scenario: ScenarioName | None = None
 
     def stream(self, name: str, splitter: Splitter, settings: object = None, **more: Any) -> TaskStream:
-        """``settings`` is whatever decides the tasks' examples, besides the digits and the tasks' names."""
+        """Build the stream. ``settings`` is whatever decides its examples, besides the digits and task names."""
         check_int("num_classes", self.num_classes, 2)
         check_memory(f"a model for {self.num_classes:,} classes", 4096 * self.num_classes)
         options = Options(

@@ -1,4 +1,4 @@
-"""How users' data is to be read."""
+"""The options for reading users' data."""
 
 import dataclasses
 import functools
@@ -25,7 +25,7 @@ BACKBONE_SIDE = 224  # what pretrained backbones were made for
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Options:
-    """What all kinds of users' data have in common.
+    """The options that all kinds of users' data share.
 
     Args:
         test: The test examples, if the source is a dataset or a tuple.
@@ -121,7 +121,7 @@ class Options:
 
 
 def several(value: Any) -> tuple:
-    """A number or a list of them as a tuple."""
+    """Return a number or a list of them as a tuple."""
     return tuple(np.ravel(value).tolist())
 
 
@@ -149,7 +149,7 @@ def takes_options(*without: str) -> Callable[[Callable[..., T]], Callable[..., T
 
 
 def _with_entries(function: Callable, options: type, names: Sequence[str]) -> str:
-    """The function's docstring, with those ``Args`` of the options' docstring that it has no entry for."""
+    """Return the function's docstring, with the entries that it lacks from the options' ``Args``."""
     text = inspect.getdoc(function) or ""
     entries = re.findall(r"^    ((\w+): .*(?:\n {8}.*)*)", inspect.getdoc(options) or "", re.MULTILINE)
     added = "".join(

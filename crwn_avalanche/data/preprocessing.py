@@ -1,4 +1,4 @@
-"""From pixels to a model's input. Training, ``predict`` and the ONNX graph all use this one definition."""
+"""Turning pixels into a model's input, alike in training, in ``predict`` and in the ONNX graph."""
 
 import dataclasses
 import math
@@ -61,11 +61,11 @@ class Preprocessing:
         return (batch - _per_channel(self.mean, batch)) / _per_channel(self.std, batch)
 
     def normalise_(self, batch: Tensor) -> Tensor:
-        """``normalise`` in place."""
+        """Normalise in place."""
         return batch.sub_(_per_channel(self.mean, batch)).div_(_per_channel(self.std, batch))
 
     def restore(self, batch: Tensor) -> Tensor:
-        """The inverse of ``normalise``."""
+        """Undo ``normalise``."""
         return batch * _per_channel(self.std, batch) + _per_channel(self.mean, batch)
 
 

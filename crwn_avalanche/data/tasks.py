@@ -22,7 +22,7 @@ class TaskData(Dataset):
         self.targets = targets
 
     def inputs(self, indices: Tensor) -> Tensor:
-        """The examples at ``indices``, ready for the model: ``(len(indices), *shape)`` float32.
+        """Return the examples at ``indices``, ready for the model: ``(len(indices), *shape)`` float32.
 
         ``indices`` lie on the device that trains. Data that can be kept there returns its batch there;
         other data returns it on the CPU.
@@ -96,7 +96,7 @@ class TaskStream:
         return self.fingerprints[-1]
 
     def begins_with(self, task_names: Sequence[str], fingerprint: str) -> bool:
-        """Whether a run that learned these tasks, and stored this fingerprint, learned them from this data."""
+        """Return whether a run that stored these task names and this fingerprint learned from this data."""
         count = len(task_names)
         return (
             list(self.task_names[:count]) == list(task_names) and self.fingerprints[count - 1] == fingerprint
@@ -109,7 +109,7 @@ class TaskStream:
 
 
 def classes_of(tasks: Sequence[TaskData]) -> list[frozenset[int]]:
-    """The classes of each task. Rotations and their like share one tensor of targets among thousands."""
+    """Return the classes of each task. Rotations and their like share their targets among thousands."""
     distinct = {id(task.targets): task.targets for task in tasks}
     classes = {key: frozenset(targets.unique().tolist()) for key, targets in distinct.items()}
     return [classes[id(task.targets)] for task in tasks]

@@ -18,7 +18,7 @@ Steps = list[Callable[[Any], Any]]
 
 @dataclasses.dataclass(frozen=True)
 class Augmentation:
-    """From a model's input to a random variant of it, drawn from the global generators."""
+    """A function from a model's input to a random variant of it, drawn from the global generators."""
 
     steps: Steps
     preprocessing: Preprocessing
@@ -30,7 +30,7 @@ class Augmentation:
 
 
 def applied(steps: Steps, example: Tensor, name: str, result: str) -> Tensor:
-    """The example after these steps, in its old shape. An error calls them ``name``, and it ``result``."""
+    """Apply steps to an example and restore its shape. An error calls them ``name``, and it ``result``."""
     shape = tuple(example.shape)
     outcome: Any = example
     try:
@@ -51,7 +51,7 @@ def applied(steps: Steps, example: Tensor, name: str, result: str) -> Tensor:
 
 
 def steps_of(transform: Any) -> Steps:
-    """From None, a callable, a torchvision transform as a config spells it, or a list of these."""
+    """Make a list of callables from None, a callable, a config's torchvision transform, or a list of these."""
     if transform is None:
         return []
     if isinstance(transform, list | tuple):

@@ -31,7 +31,7 @@ def SplitClasses(
     return_task_id: bool | None = None,
     options: Options,
 ) -> Benchmark:
-    """A data set whose classes arrive a few at a time. They keep the numbers that they have in the source.
+    """Split a data set by class, so that its classes arrive a few at a time under their own numbers.
 
     Args:
         source: The name of a torchvision data set, such as ``CIFAR100``; the path of a folder of classes, of
@@ -84,7 +84,7 @@ def RotatedTasks(
     angles: Sequence[float] | None = None,
     options: Options,
 ) -> Benchmark:
-    """``RotationMNIST`` for any images.
+    """Make a task for each rotation of any images, as ``RotationMNIST`` does.
 
     Args:
         source: As for ``SplitClasses``.
@@ -98,7 +98,7 @@ def RotatedTasks(
 @register("benchmark", formerly=FORMER_OPTIONS)
 @takes_options()
 def PermutedTasks(source: Path | str | Any, n_experiences: int = 10, *, options: Options) -> Benchmark:
-    """``PermutedMNIST`` for any images or vectors.
+    """Make a task for each permutation of any images or vectors, as ``PermutedMNIST`` does.
 
     Args:
         source: As for ``SplitClasses``.
@@ -108,7 +108,7 @@ def PermutedTasks(source: Path | str | Any, n_experiences: int = 10, *, options:
 
 
 def _is_split_into(count: int | None, tasks: SplitsByTask) -> bool:
-    """Whether the source's own tasks are what was asked for. Four domains are no split into four."""
+    """Return whether the source's own tasks are the split that was asked for. Four domains are not."""
     classes = [set(subset.labels.tolist()) for splits in tasks.values() if (subset := splits.get("train"))]
     return count is None or (count == len(tasks) and sum(map(len, classes)) == len(set().union(*classes)))
 

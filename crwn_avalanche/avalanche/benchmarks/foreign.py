@@ -21,7 +21,7 @@ from crwn_avalanche.data.tasks import TaskData, TaskStream
 
 
 class ForeignBenchmark:
-    """What a run reads of a ``Benchmark``, for the first ``tasks`` experiences of one of Avalanche's.
+    """An adapter that gives a run the first ``tasks`` experiences of one of Avalanche's benchmarks.
 
     Attributes:
         streams: The benchmark's own experiences, as many in each stream as in ``train``.
@@ -95,7 +95,7 @@ def _targets(dataset: Any) -> Tensor:
 
 
 def _for_each_task(stream: Any, classes: Sequence[Tensor], what: str) -> list[Any]:
-    """Where one experience tests all tasks, as in CORe50, each task gets the examples of its classes."""
+    """Return an experience for each task. One that tests all, as in CORe50, is divided by class."""
     if len(stream) == len(classes):
         return list(stream)
     if len(stream) != 1:
@@ -121,7 +121,7 @@ def _duplicates(examples: dict[str, list[_Examples]]) -> dict[str, int]:
 
 
 def _extended(fingerprint: str, splits: Sequence[_Examples]) -> str:
-    """The fingerprint of the tasks so far and one more, from every example of it."""
+    """Extend a fingerprint by every example of one more task."""
     for number, examples in enumerate(splits):
         for x, y, *_, task_labels in batches_of(examples.dataset, 256):
             fingerprint = tensors_digest({"x": x, "y": y, "task": task_labels}, [fingerprint, number])

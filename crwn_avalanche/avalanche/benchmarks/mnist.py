@@ -23,7 +23,7 @@ def RotationMNIST(
     angles: Sequence[float] | None = None,
     mnist: MNIST,
 ) -> Benchmark:
-    """Task ``t`` is MNIST turned ``step × t`` degrees counter-clockwise, under the task label ``t``.
+    """Make Rotated MNIST: task ``t`` is turned ``step × t`` degrees counter-clockwise.
 
     Args:
         n_experiences: How many tasks: by default one full turn, which is 36.
@@ -41,7 +41,7 @@ def RotationMNIST(
 @register("benchmark", formerly=FORMER_OPTIONS)
 @takes_options()
 def AugmentMNIST(n_experiences: int = 8, *, mnist: MNIST) -> Benchmark:
-    """Eight tasks: original, horizontal flip, vertical flip, blur, perspective, erasing, invert, crop.
+    """Make eight tasks of MNIST: original, two flips, blur, perspective, erasing, invert and crop.
 
     Args:
         n_experiences: How many of the eight.
@@ -58,7 +58,7 @@ def AugmentMNIST(n_experiences: int = 8, *, mnist: MNIST) -> Benchmark:
 def SplitDigits(
     n_experiences: int = 5, *, class_order: Sequence[int] | None = None, mnist: MNIST
 ) -> Benchmark:
-    """Class-incremental Split MNIST: the classes arrive a few at a time, all under the task label 0.
+    """Make class-incremental Split MNIST: the classes arrive a few at a time, under the task label 0.
 
     Args:
         n_experiences: How many tasks.
@@ -73,7 +73,7 @@ def SplitDigits(
 @register("benchmark", formerly=FORMER_OPTIONS)
 @takes_options()
 def PermutedMNIST(n_experiences: int = 10, *, mnist: MNIST) -> Benchmark:
-    """Every task, the first too, shuffles the pixels in a way of its own.
+    """Make Permuted MNIST: every task, the first too, shuffles the pixels in a way of its own.
 
     Args:
         n_experiences: How many tasks.

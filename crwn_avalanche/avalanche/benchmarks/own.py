@@ -23,7 +23,7 @@ _OF_NAMED_DATA = ("dataset_root", "download")
 @register("benchmark", formerly=FORMER_OPTIONS)
 @takes_options("test", "channels_last", "max_value", *_OF_NAMED_DATA)
 def FolderTasks(path: Path | str, *, options: Options) -> Benchmark:
-    """Tasks from ``path/task/class/image``, with or without ``train`` and ``test`` folders.
+    """Read tasks from ``path/task/class/image``, with or without ``train`` and ``test`` folders.
 
     Args:
         path: That folder, or a manifest: a table with the columns path, label, and perhaps task and split.
@@ -36,7 +36,7 @@ def FolderTasks(path: Path | str, *, options: Options) -> Benchmark:
 @register("benchmark", formerly=FORMER_OPTIONS)
 @takes_options("test", *_OF_NAMED_DATA, *TABLE_OPTIONS)
 def NpzTasks(path: Path | str, *, options: Options) -> Benchmark:
-    """Tasks from a folder with an ``.npz`` file for each, or from one file with an array of tasks.
+    """Read tasks from a folder with an ``.npz`` file for each, or from one file with an array of tasks.
 
     The arrays are ``x``, ``y`` and optionally ``task``, or the same with ``_train`` and ``_test``.
 
@@ -49,7 +49,7 @@ def NpzTasks(path: Path | str, *, options: Options) -> Benchmark:
 
 @takes_options(*_OF_NAMED_DATA, *TABLE_OPTIONS)
 def DatasetTasks(train: Any, test: Any = None, *, options: Options) -> Benchmark:
-    """Tasks from torch datasets or ``(inputs, labels)`` tuples: a list of them, or a dict by task name.
+    """Make tasks of torch datasets or ``(inputs, labels)`` tuples: a list of them, or a dict by task name.
 
     Args:
         train: The training examples.
@@ -69,7 +69,7 @@ def DatasetTasks(train: Any, test: Any = None, *, options: Options) -> Benchmark
 def TransformTasks(
     base: Path | Any, transforms: dict[str | int, Any] | list[Any], *, options: Options
 ) -> Benchmark:
-    """One dataset under several transforms, a task each.
+    """Make a task for each of several transforms of one dataset.
 
     Args:
         base: A dataset, an ``(inputs, labels)`` tuple, or the path of an ``.npz`` file, of a folder of

@@ -13,7 +13,7 @@ from crwn_avalanche.data.tasks import TaskData, TaskStream, classes_of
 
 
 class Benchmark(CLScenario):
-    """Has ``train_stream``, ``test_stream`` and, if data was held out, ``valid_stream``.
+    """An Avalanche benchmark with ``train_stream``, ``test_stream`` and perhaps ``valid_stream``.
 
     Experiences are made when they are asked for, so a long stream costs no more than a short one.
 
@@ -49,7 +49,7 @@ class Experience(DatasetExperience):
         super().__init__(dataset=dataset, current_experience=position)
 
     def renumbered(self, names: list[str]) -> "Experience":
-        """The same examples, with each class numbered by its place in ``names``."""
+        """Return the same examples, with each class numbered by its place in ``names``."""
         places = {name: place for place, name in enumerate(names)}
         numbers = torch.tensor([places[unicodedata.normalize("NFC", name)] for name in self.class_names])
         other = Experience(

@@ -1,4 +1,4 @@
-"""Where examples come from. Each kind of source is a file here, whose reader is marked with ``reads``."""
+"""Sources of examples. Each kind is a file here, whose reader is marked with ``reads``."""
 
 import functools
 import hashlib
@@ -55,11 +55,11 @@ class Source:
         return self.paths[row] if self.paths else f"example {row} of {self.where}"
 
     def example(self, row: int) -> Tensor:
-        """One example as float32, not yet normalised. Examples may differ in size."""
+        """Read one example as float32, not yet normalised. Examples may differ in size."""
         raise NotImplementedError
 
     def read(self, rows: np.ndarray, shape: tuple[int, ...]) -> Tensor:
-        """These examples as ``(len(rows), *shape)``: float32, or bytes that stand for 0 to 1."""
+        """Read examples as ``(len(rows), *shape)``: float32, or bytes that stand for 0 to 1."""
         batch = torch.empty(len(rows), *shape)
         for position, row in enumerate(rows.tolist()):
             batch[position] = conform(self.example(row)[None], shape, self.name_of(row))[0]
@@ -90,7 +90,7 @@ class Subset(NamedTuple):
         return self._replace(rows=self.rows[chosen], labels=self.labels[chosen])
 
     def probe(self, shape: tuple[int, ...]) -> str:
-        """A function has no text that is the same in every process, so it is known by what it does."""
+        """Return a digest of a few transformed examples, since a function itself has no stable one."""
         chosen = spread(len(self.rows), 32)
         values = as_floats(self.source.read(self.rows[chosen], shape))
         values = self.transform(values, torch.from_numpy(chosen)) if self.transform else values
@@ -111,7 +111,7 @@ def reads(name: str, recognises: Callable[[Any], Any], *, last: bool = False) ->
 
 
 def read_source(given: Any, options: Options) -> SplitsByTask:
-    """The tasks of a path, a name or an object, from the first reader that recognises it."""
+    """Read the tasks of a path, a name or an object with the first reader that recognises it."""
     if isinstance(given, str | os.PathLike):
         if options.test is not None:
             raise CRWNError(
@@ -155,7 +155,7 @@ def keys_of(batch: np.ndarray) -> list[int]:
 
 
 def select_tasks(found: Sequence[str], names: Sequence[str | int] | None) -> list[str]:
-    """The tasks that the user asked for, in the user's order; by default all."""
+    """Return the tasks that the user asked for, in the user's order; by default all."""
     if names is None:
         return list(found)
     chosen = [plain_name(name) for name in names]
@@ -173,11 +173,11 @@ def chunks(count: int, shape: Sequence[int]) -> Iterator[slice]:
 
 
 def spread(count: int, at_most: int) -> np.ndarray:
-    """Rows at even distances."""
+    """Return rows at even distances."""
     return np.linspace(0, count - 1, min(count, at_most)).round().astype(np.int64)
 
 
 def typical_shape(shapes: Sequence[Sequence[int]]) -> tuple[int, ...]:
-    """The most channels, and the median height and width."""
+    """Return the most channels, and the median height and width."""
     table = np.sort(np.array(shapes), axis=0)
     return (int(table[-1, 0]), *table[len(table) // 2, 1:].tolist())

@@ -50,7 +50,7 @@ def _channels_first(batch: np.ndarray, last: bool | None, where: str) -> np.ndar
 
 
 class _Numbers(Source):
-    """A source whose values have to show which of them means white."""
+    """A source of raw numbers, whose type and range must show which value is white."""
 
     options: Options
 
@@ -82,7 +82,7 @@ class _Numbers(Source):
         self.digest = f"{digest.hexdigest()} {self.shape} {self.white}"
 
     def _white(self, types: set[str], low: float, high: float, whole: bool) -> float | None:
-        """None for values that are no pixels: features, or images that were normalised before."""
+        """Return the value of white, or None for features and for images that are already normalised."""
         if len(types) > 1 and types & {"uint8", "uint16"}:
             raise CRWNError(f"{self.where} mixes examples of the types {sorted(types)}. Use one type.")
         if self.options.max_value is not None:
@@ -173,7 +173,7 @@ class DatasetSource(_Numbers):
 
 
 def _owner(dataset: Any, row: int) -> Any:
-    """The dataset that an example comes from, through subsets and concatenations."""
+    """Return the dataset that an example comes from, through subsets and concatenations."""
     if type(dataset) is torch.utils.data.Subset:
         return _owner(dataset.dataset, int(dataset.indices[row]) % len(dataset.dataset))  # type: ignore[arg-type]
     if type(dataset) is ConcatDataset:
@@ -183,7 +183,7 @@ def _owner(dataset: Any, row: int) -> Any:
 
 
 def vocabulary_of(dataset: Any) -> dict[int, str]:
-    """The name of each class number. Empty if the dataset has none, or changes its labels on the way out."""
+    """Return the name of each class number, unless the dataset has none or transforms its labels."""
     numbers, classes = getattr(dataset, "class_to_idx", None), getattr(dataset, "classes", None)
     if isinstance(numbers, Mapping):
         names = {number: name for name, number in numbers.items()}
@@ -201,7 +201,7 @@ def read_dataset(data: Any, options: Options) -> SplitsByTask:
 
 
 def read_datasets(train: Any, test: Any, options: Options) -> SplitsByTask:
-    """From one task, a list of them or a dict by name. ``test`` is None, or has the same tasks."""
+    """Read one task, a list of them or a dict by name. ``test`` is None, or has the same tasks."""
     given = {split: _by_name(data) for split, data in (("train", train), ("test", test)) if data is not None}
     names = list(given.get("train", ()))
     if set(given.get("test", names)) != set(names):
@@ -222,7 +222,7 @@ def _by_name(tasks: Any) -> dict[str, Any]:
 
 
 def _source_of(data: Any, options: Options, seed: int, where: str) -> Source:
-    """A source from a pair ``(inputs, labels)`` or from a dataset."""
+    """Make a source from a pair ``(inputs, labels)`` or from a dataset."""
     if type(data) is TensorDataset and len(data.tensors) > 1:
         data = data.tensors[:2]
     if _is_pair(data):
@@ -242,14 +242,14 @@ def _source_of(data: Any, options: Options, seed: int, where: str) -> Source:
 
 
 def _is_pair(data: Any) -> bool:
-    """Whether this is ``(inputs, labels)``, and not two tasks."""
+    """Return whether this is ``(inputs, labels)``, and not two tasks."""
     if not isinstance(data, tuple | list) or len(data) != 2:
         return False
     return hasattr(data[0], "shape") or (isinstance(data, tuple) and isinstance(data[0], list))
 
 
 def _is_example(data: Any) -> bool:
-    """Whether this is ``(input, label, ...)`` with a single label, and not a task."""
+    """Return whether this is ``(input, label, ...)`` with a single label, and not a task."""
     if not isinstance(data, tuple | list) or len(data) < 2:
         return False
     return np.isscalar(data[1]) or getattr(data[1], "ndim", None) == 0
@@ -262,7 +262,7 @@ def as_array(values: Any) -> np.ndarray:
 
 
 def as_labels(values: Any, where: str) -> np.ndarray:
-    """One label for each example, as int64 or as text."""
+    """Return one label for each example, as int64 or as text."""
     try:
         labels = as_array(values)
         labels = np.array(labels.tolist()) if labels.dtype == object else labels

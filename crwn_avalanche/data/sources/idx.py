@@ -35,7 +35,7 @@ class Digits(NamedTuple):
 
 
 def find_files(root: Path) -> dict[str, Path]:
-    """Those of the four files that lie in ``root/MNIST/raw``, or else in ``root/raw`` or ``root``."""
+    """Find those of the four files that lie in ``root/MNIST/raw``, or else in ``root/raw`` or ``root``."""
     for folder in (root / "MNIST" / "raw", root / "raw", root):
         found = {}
         for name in FILES:
@@ -86,7 +86,7 @@ def as_splits(train: Digits, test: Digits, options: Options, where: str) -> Spli
 def read_mnist(
     root: str | Path | None, *, num_classes: int = 10, download: bool = False
 ) -> tuple[Digits, Digits]:
-    """The training and test digits under ``root``; with None, in the cache folder, fetched if need be."""
+    """Read the training and test digits under ``root`` or the cache folder, and fetch them if need be."""
     folder = cache_folder() if root is None else user_path(root)
     files, failure = find_files(folder), ""
     # A user's folder that has some of the files may hold other data, which MNIST's must not be mixed into.

@@ -16,12 +16,12 @@ NAMES = ("CIFAR10", "CIFAR100", "FashionMNIST", "KMNIST", "MNIST", "STL10", "SVH
 
 
 def _known_name(text: str) -> str | None:
-    """``cifar-100`` is ``CIFAR100``."""
+    """Return torchvision's spelling of a name: ``CIFAR100`` for ``cifar-100``."""
     return {name.lower(): name for name in NAMES}.get(re.sub(r"[-_ ]", "", text.lower()))
 
 
 def name_of(source: Any) -> str:
-    """What results call a source: its known name, or that of its folder or file."""
+    """Return what results call a source: its known name, or that of its folder or file."""
     if not isinstance(source, str | os.PathLike):
         return "dataset"
     path = user_path(source)

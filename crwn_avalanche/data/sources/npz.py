@@ -89,7 +89,7 @@ def _remove(path: Path, owner: int) -> None:
 
 
 def _data_offset(path: Path, member: zipfile.ZipInfo) -> int:
-    """A member's bytes follow its local header: 30 bytes that end in the lengths of two more fields."""
+    """Return where a member's bytes begin: after 30 bytes that end in the lengths of two more fields."""
     with path.open("rb") as file:
         file.seek(member.header_offset + 26)
         return member.header_offset + 30 + sum(struct.unpack("<HH", file.read(4)))
@@ -97,7 +97,7 @@ def _data_offset(path: Path, member: zipfile.ZipInfo) -> int:
 
 @reads("npz", lambda given: isinstance(given, Path) and given.is_file(), last=True)
 def read_npz(path: Path, options: Options) -> SplitsByTask:
-    """The tasks of a file, or of all the files in a folder. A file without task labels is one task."""
+    """Read the tasks of a file, or of all the files in a folder. A file without task labels is one task."""
     files = find_files(path, frozenset({".npz"})) if path.is_dir() else [path]
     if not files:
         raise CRWNError(f"there are no .npz files in {path}")
@@ -142,7 +142,7 @@ def _read_file(path: Path, options: Options) -> SplitsByTask:
 
 
 def _sort_keys(archive: zipfile.ZipFile, path: Path, options: Options) -> dict[str, dict[str, str]]:
-    """The archive's keys by split and role: ``x_train`` and ``train_images`` mean the same."""
+    """Sort the archive's keys by split and role. ``x_train`` and ``train_images`` mean the same."""
     keys = [name.removesuffix(".npy") for name in archive.namelist() if name.endswith(".npy")]
     splits: dict[str, dict[str, str]] = {}
     left_out = []

@@ -31,7 +31,7 @@ def invert(images: Tensor, indices: Tensor) -> Tensor:
 
 
 class RandomTransform:
-    """Draws the settings of all ``count`` images at first use, so an image is the same in any batch."""
+    """A transform that draws for all ``count`` images at first use, so each is the same in any batch."""
 
     def __init__(self, count: int, height: int, width: int, seed: int) -> None:
         self.count, self.height, self.width, self.seed = count, height, width, seed
@@ -50,7 +50,7 @@ class RandomTransform:
         raise NotImplementedError
 
     def _boxes(self, draws: torch.Generator, scale: tuple, ratio: tuple, margin: int) -> Tensor:
-        """Top, left, height and width: the first of ten tries that fits with ``margin`` to spare."""
+        """Draw top, left, height and width: the first of ten tries that fits with ``margin`` to spare."""
         tries = torch.empty(self.count, 10)
         area = tries.clone().uniform_(*scale, generator=draws) * self.height * self.width
         aspect = tries.uniform_(*map(math.log, ratio), generator=draws).exp()
@@ -62,12 +62,12 @@ class RandomTransform:
         return torch.cat([corner.minimum(room - size), size], 1)
 
     def _axes(self, device: torch.device) -> tuple[Tensor, Tensor]:
-        """Row numbers ``(1, height, 1)`` and column numbers ``(1, 1, width)``."""
+        """Return row numbers ``(1, height, 1)`` and column numbers ``(1, 1, width)``."""
         rows, columns = torch.arange(self.height, device=device), torch.arange(self.width, device=device)
         return rows[None, :, None], columns[None, None, :]
 
     def _sample(self, images: Tensor, y: Tensor, x: Tensor) -> Tensor:
-        """Bilinear samples at pixel coordinates whose first pixel spans 0 to 1."""
+        """Sample bilinearly, at coordinates in which the first pixel spans 0 to 1."""
         grid = torch.stack(torch.broadcast_tensors(2 * x / self.width - 1, 2 * y / self.height - 1), 3)
         return F.grid_sample(images[:, None], grid, align_corners=False)[:, 0]
 
@@ -88,10 +88,10 @@ class Blur(RandomTransform):
 
 
 class Perspective(RandomTransform):
-    """Each corner moves inwards by up to a quarter of the side. Settings: the homography's eight numbers."""
+    """A distortion that moves each corner inwards by up to a quarter side. Settings: the homography."""
 
     def corners(self, draws: torch.Generator) -> tuple[Tensor, Tensor]:
-        """The image's corners as ``(x, y)``, and where they go: both ``(count, 4, 2)``."""
+        """Return the image's corners as ``(x, y)``, and where they go: both ``(count, 4, 2)``."""
         side = torch.tensor([self.width, self.height])
         far = torch.tensor([[0, 0], [1, 0], [1, 1], [0, 1]])
         start = (far * (side - 1)).expand(self.count, 4, 2).double()
@@ -126,7 +126,7 @@ class Erase(RandomTransform):
 
 
 class ResizedCrop(RandomTransform):
-    """50% to 100% of the image, with sides in a ratio of 3/4 to 4/3, enlarged again. Settings: the box."""
+    """A crop of 50% to 100%, with sides in a ratio of 3/4 to 4/3, enlarged again. Settings: the box."""
 
     def draw(self, draws: torch.Generator) -> Tensor:
         return self._boxes(draws, scale=(0.5, 1.0), ratio=(3 / 4, 4 / 3), margin=0)

@@ -19,7 +19,7 @@ def by_class(
     first_task: int | None = None,
     named: int | None = None,
 ) -> Iterable[NamedTask]:
-    """A task is called after its classes, or after the first ``named`` of them."""
+    """Split by class. A task is called after its classes, or after the first ``named`` of them."""
     check_int("n_experiences", n_experiences)
     base.class_order = _order(base, class_order, order_seed)
     for group in _groups(np.array(base.class_order), n_experiences, first_task):
@@ -58,7 +58,7 @@ def _order(base: Base, given: Any, seed: Any) -> list[int]:
 
 
 def _groups(order: np.ndarray, n_experiences: int, first_task: int | None) -> list[np.ndarray]:
-    """Where the classes do not divide evenly, the earlier tasks get one more."""
+    """Divide the classes among the tasks. If they do not divide evenly, the earlier tasks get one more."""
     if n_experiences > len(order):
         raise CRWNError(f"n_experiences is {n_experiences}, but there are only {len(order)} classes")
     if first_task is None:

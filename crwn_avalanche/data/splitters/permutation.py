@@ -15,7 +15,7 @@ from crwn_avalanche.data.tasks import OnDevices
 
 
 def permuted(base: Base, n_experiences: int) -> Iterable[NamedTask]:
-    """A pixel's channels stay together. In vectors, the features are shuffled."""
+    """Make tasks that each permute the pixels, with all their channels, or the features of vectors."""
     check_int("n_experiences", n_experiences)
     size = math.prod(base.shape[-2:])
     check_memory(f"{n_experiences:,} permuted tasks", 8.0 * n_experiences * (n_experiences + size))

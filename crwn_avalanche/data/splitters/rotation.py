@@ -1,4 +1,4 @@
-"""Rotation as a gather."""
+"""Tasks that each rotate the images by an angle of their own."""
 
 import functools
 import math
@@ -19,7 +19,7 @@ def rotated(base: Base, angles: Sequence[float]) -> Iterable[NamedTask]:
 
 
 def angles_of(n_experiences: int | None, step: float, angles: Sequence[float] | None) -> list[float]:
-    """The first of ``angles``, or of the multiples of ``step``; by default all, or one full turn."""
+    """Return the first of ``angles``, or of the multiples of ``step``; by default all, or one full turn."""
     if n_experiences is not None:
         check_int("n_experiences", n_experiences)
     if angles is None:
@@ -36,7 +36,7 @@ def angles_of(n_experiences: int | None, step: float, angles: Sequence[float] | 
 
 
 def rotate(images: Tensor, indices: Tensor, *, angle: float) -> Tensor:
-    """``images (..., height, width)`` turned counter-clockwise, exactly as torchvision's ``rotate`` does."""
+    """Turn ``images (..., height, width)`` counter-clockwise, exactly as torchvision's ``rotate`` does."""
     source, inside = _pixel_map(angle, *images.shape[-2:], images.device)
     planes = images.reshape(-1, len(source))
     return planes.index_select(1, source).mul_(inside).view_as(images)

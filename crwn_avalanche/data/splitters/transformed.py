@@ -42,7 +42,7 @@ def transformed(base: Base, transforms: Mapping[str, Steps]) -> Iterable[NamedTa
 
 
 def named_transforms(transforms: Mapping[Any, Any] | Sequence[Any]) -> dict[str, Steps]:
-    """Each task's name and steps. In a list, a task is named after its transform."""
+    """Return each task's name and steps. In a list, a task is named after its transform."""
     if isinstance(transforms, str) or not isinstance(transforms, Mapping | Sequence) or not transforms:
         raise CRWNError(
             f"transforms must be a list of transforms, or map task names to them, not {transforms!r}"
