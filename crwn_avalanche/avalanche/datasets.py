@@ -18,7 +18,7 @@ from torch import Tensor
 from torch.utils.data import DataLoader, TensorDataset, default_collate
 
 from crwn_avalanche.avalanche.internals import batch_rows, extra_columns, node_of, root_of
-from crwn_avalanche.data.batches import AugmentedBatches, Batches, Order, Selection
+from crwn_avalanche.data.batches import AugmentedBatches, Batches, ChainedTasks, Order
 from crwn_avalanche.data.tasks import TaskData, TensorTask
 from crwn_avalanche.data.transforms import Augmentation
 
@@ -38,10 +38,10 @@ def batches_of(
     ``loader_arguments``, such as ``num_workers``, serve datasets that must be read example by example.
     """
     order = Order(len(dataset), batch_size, seed, drop_last)
-    if selection := _sliceable(dataset):
-        return Batches(selection, _task_labels([dataset]), order, device, lazy)
-    if (augmentation := _augmentation(dataset)) and (selection := _sliceable(dataset.eval())):
-        return AugmentedBatches(Batches(selection, _task_labels([dataset]), order), augmentation, device)
+    if chained := _sliceable(dataset):
+        return Batches(chained, _task_labels([dataset]), order, device, lazy)
+    if (augmentation := _augmentation(dataset)) and (chained := _sliceable(dataset.eval())):
+        return AugmentedBatches(Batches(chained, _task_labels([dataset]), order), augmentation, device)
     return _OneByOne(dataset, order, loader_arguments)
 
 
@@ -102,14 +102,14 @@ def is_fixed(dataset: Any) -> bool:
 
 def rows_in_source(dataset: Any) -> Tensor | None:
     """Where the examples lie in the one ``TaskData`` that they are a plain subset of, if they are."""
-    selection = _sliceable(dataset)
-    return selection.rows if selection and len(selection.sources) == 1 else None
+    chained = _sliceable(dataset)
+    return chained.rows if chained and len(chained.sources) == 1 else None
 
 
-def _sliceable(dataset: Any) -> Selection | None:
+def _sliceable(dataset: Any) -> ChainedTasks | None:
     if set(extra_columns(dataset)) - {"targets_task_labels"} or dataset.collate_fn is not default_collate:
         return None
-    return _selection(*root_of(dataset))
+    return _chained(*root_of(dataset))
 
 
 def _augmentation(dataset: Any) -> Augmentation | None:
@@ -171,36 +171,36 @@ class _Integers(Sequence):
         return self._values[index].tolist()
 
 
-def _selection(data: Any, group: str) -> Selection | None:
+def _chained(data: Any, group: str) -> ChainedTasks | None:
     """See through Avalanche's subsets and concatenations. None if a transform or foreign data is inside."""
     if isinstance(data, TaskData):
-        return Selection([data])
+        return ChainedTasks([data])
     if type(data) is TensorDataset and len(data.tensors) == 2 and data.tensors[1].ndim == 1:
-        return Selection([TensorTask(*data.tensors)])
+        return ChainedTasks([TensorTask(*data.tensors)])
     if (node := node_of(data, group)) is None or node.transforms:
         return None
-    parts = [part for child in node.parts if (part := _selection(child, group))]
+    parts = [part for child in node.parts if (part := _chained(child, group))]
     if not parts or len(parts) < len(node.parts):
         return None
-    selection = parts[0] if len(parts) == 1 else _joined(parts)
+    chained = parts[0] if len(parts) == 1 else _joined(parts)
     if node.rows is None:
-        return selection
+        return chained
     rows = _as_tensor(node.rows)
     if (rows < 0).any():  # in a concatenation, Avalanche reads these in a way of its own
         return None
-    return Selection(selection.sources, rows if selection.rows is None else selection.rows[rows])
+    return ChainedTasks(chained.sources, rows if chained.rows is None else chained.rows[rows])
 
 
-def _joined(parts: list[Selection]) -> Selection:
+def _joined(parts: list[ChainedTasks]) -> ChainedTasks:
     sources = [source for part in parts for source in part.sources]
     if all(part.rows is None for part in parts):
-        return Selection(sources)
+        return ChainedTasks(sources)
     rows, start = [], 0
     for part in parts:
         size = sum(map(len, part.sources))
         rows.append(start + (torch.arange(size) if part.rows is None else part.rows))
         start += size
-    return Selection(sources, torch.cat(rows))
+    return ChainedTasks(sources, torch.cat(rows))
 
 
 def _task_labels(datasets: Sequence[Any]) -> Tensor | int:

@@ -124,7 +124,7 @@ def task_labels_of(batch: Sequence[Any]) -> Any:
 
 
 @dataclasses.dataclass
-class Selection:
+class ChainedTasks:
     """Several tasks' examples laid end to end, and the ``rows`` of them to use: all if that is None."""
 
     sources: list[TaskData]
@@ -146,25 +146,25 @@ class Batches:
 
     def __init__(
         self,
-        selection: Selection,
+        chained: ChainedTasks,
         task_labels: Tensor | int,
         order: Order,
         device: torch.device | str = "cpu",
         lazy: bool = False,
     ) -> None:
-        self.selection, self.task_labels, self.device = selection, task_labels, torch.device(device)
+        self.chained, self.task_labels, self.device = chained, task_labels, torch.device(device)
         self.batch_sampler, self.lazy = order, lazy
 
     def __len__(self) -> int:
         return len(self.batch_sampler)
 
     def __iter__(self) -> Iterator[Batch]:
-        selection, device = self.selection, self.device
-        picked = None if selection.rows is None else selection.rows.to(device)
-        targets = selection.targets.to(device)
+        chained, device = self.chained, self.device
+        picked = None if chained.rows is None else chained.rows.to(device)
+        targets = chained.targets.to(device)
         label = self.task_labels if isinstance(self.task_labels, int) else None
         labels = torch.as_tensor(self.task_labels, device=device).expand(len(targets))
-        source, *others = selection.sources
+        source, *others = chained.sources
         order, ahead = iter(self.batch_sampler.rows(device)), 1
         while group := list(itertools.islice(order, ahead)):
             rows, sizes = torch.cat(group), [len(part) for part in group]
@@ -181,9 +181,9 @@ class Batches:
 
     def _from_several(self, indices: Tensor) -> Tensor:
         ordered, places = indices.sort()
-        starts = torch.tensor([0, *map(len, self.selection.sources)], device=indices.device).cumsum(0)
+        starts = torch.tensor([0, *map(len, self.chained.sources)], device=indices.device).cumsum(0)
         counts = torch.searchsorted(ordered, starts).diff().tolist()
-        parts = zip(self.selection.sources, ordered.split(counts), starts, strict=False)
+        parts = zip(self.chained.sources, ordered.split(counts), starts, strict=False)
         inputs = [
             source.inputs(rows - start).to(indices.device) for source, rows, start in parts if len(rows)
         ]

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from crwn_avalanche._utils.errors import CRWNError
-from crwn_avalanche.data.batches import Batches, Order, Selection, order_seed
+from crwn_avalanche.data.batches import Batches, ChainedTasks, Order, order_seed
 from crwn_avalanche.data.images import natural_key
 from crwn_avalanche.data.tasks import TensorTask
 from crwn_avalanche.models.base import ContinualModel
@@ -34,7 +34,7 @@ def add_task(
     catalog.enter(Task(label, name, labels.unique().tolist(), None if shares_names else names))
     if isinstance(model, EncodedModel):
         model.draw_filters(x)
-    data, seed = Selection([TensorTask(x, labels)]), order_seed(model.seed, [label], 0)
+    data, seed = ChainedTasks([TensorTask(x, labels)]), order_seed(model.seed, [label], 0)
     with model.storing():
         batches = Batches(data, label, Order(len(x), recipe.batch_size, seed), model.device)
         train(model, batches, recipe, task=label, seed=seed)

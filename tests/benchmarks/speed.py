@@ -24,7 +24,7 @@ from released import checkout, worker
 
 import crwn_avalanche as ca
 from crwn_avalanche._utils.torch_internals import skip_gpu_probe
-from crwn_avalanche.data.sources.idx import find_files
+from crwn_avalanche.data.sources.idx import find_idx_files
 from crwn_avalanche.models.phases import start_training
 
 BATCH = 128
@@ -97,7 +97,7 @@ def streams(root, tasks):
     with tempfile.TemporaryDirectory() as unpacked:
         raw = Path(unpacked, "MNIST", "raw")
         raw.mkdir(parents=True)
-        for name, path in find_files(root).items():
+        for name, path in find_idx_files(root).items():
             (raw / name).write_bytes(gzip.decompress(path.read_bytes()) if path.suffix else path.read_bytes())
         our_seconds, stream = timed(lambda: list(ca.RotationMNIST(dataset_root=unpacked).train_stream))
         angles = list(range(-170, 181, 10))[:tasks]

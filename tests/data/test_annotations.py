@@ -234,6 +234,12 @@ def test_a_manifest_takes_the_splits_of_its_paths():
     assert read("d/d.csv", infer_splits=False) == UNSPLIT
 
 
+def test_a_table_may_give_absolute_paths():
+    rows = [f"{Path.cwd()}/d/{number}.png,{label}" for number, label in enumerate(["cat", "dog", "cat"], 1)]
+    write(FLAT, **{"d.csv": ";;".join(rows)})
+    assert read() == UNSPLIT
+
+
 def test_images_that_a_table_leaves_out_are_counted():
     write(FLAT, **{"t.csv": "path,label;;1.png,cat;;2.png,dog"})
     with pytest.warns(UserWarning, match="without a label: 1 image$"):

@@ -8,8 +8,11 @@ import numpy as np
 import pytest
 import torch
 from PIL import Image
+from support import results_of
 
 import crwn_avalanche as crwn
+from crwn_avalanche.cli import main
+from crwn_avalanche.data.options import FORMER_OPTIONS
 from crwn_avalanche.experiments.config.config import read_config
 from crwn_avalanche.experiments.config.sections import complete
 from crwn_avalanche.experiments.run.build import build_benchmark
@@ -141,3 +144,20 @@ def test_a_stored_config_without_the_newer_options_gives_the_stream_that_it_bega
     assert summary(build_benchmark(complete(config, stored=config)).data) == RECORDED_REREAD[name]
     with contextlib.suppress(crwn.CRWNError):
         assert summary(build_benchmark(complete(config)).data) != RECORDED_REREAD[name]
+
+
+@pytest.mark.usefixtures("undrawn")
+def test_a_run_that_was_stored_without_the_newer_options_resumes_again_and_again(tmp_path):
+    def run(out, *flags):
+        data = ["--data=SplitClasses", f"--data.source={source}", "--data.n_experiences=3"]
+        return main(["run", "naive", *data, "--recipe.steps=2", "--report=false", f"--out={out}", *flags])
+
+    source, part, whole = REREAD["train and val"](tmp_path), tmp_path / "part", tmp_path / "whole"
+    former = [f"--data.{key}={str(value).lower()}" for key, value in FORMER_OPTIONS.items()]
+    assert run(whole, *former) == run(part, *former, "--tasks=1") == 0
+    lines = (part / "config.yaml").read_text().splitlines()
+    older = [line for line in lines if line.strip().partition(":")[0] not in FORMER_OPTIONS]
+    assert len(older) == len(lines) - len(FORMER_OPTIONS)
+    (part / "config.yaml").write_text("\n".join(older))
+    assert run(part, "--resume", "--tasks=2") == run(part, "--resume") == 0
+    assert results_of(part, timings=False) == results_of(whole, timings=False)

@@ -9,7 +9,7 @@ from networks import convolutional, styles
 from torch import nn
 
 import crwn_avalanche as crwn
-from crwn_avalanche.data.batches import Batches, Order, Selection, order_seed
+from crwn_avalanche.data.batches import Batches, ChainedTasks, Order, order_seed
 from crwn_avalanche.models.catalog import Task
 from crwn_avalanche.training.loop import train
 
@@ -45,7 +45,7 @@ def test_it_gives_the_weights_that_the_strategy_gives(make, recipe):
         seed = order_seed(ours.seed, [label], 0)
         ours.catalog.enter(Task(label, classes=[0, 1, 2]))
         order = Order(len(data), recipe.batch_size, seed)
-        train(ours, Batches(Selection([data]), label, order, lazy=True), recipe, task=label, seed=seed)
+        train(ours, Batches(ChainedTasks([data]), label, order, lazy=True), recipe, task=label, seed=seed)
     torch.testing.assert_close(ours.state_dict(), theirs.state_dict(), rtol=1e-4, atol=1e-5)
 
 

@@ -91,7 +91,7 @@ class Subset(NamedTuple):
 
     def probe(self, shape: tuple[int, ...]) -> str:
         """Return a digest of a few transformed examples, since a function itself has no stable one."""
-        chosen = spread(len(self.rows), 32)
+        chosen = spaced_rows(len(self.rows), 32)
         values = as_floats(self.source.read(self.rows[chosen], shape))
         values = self.transform(values, torch.from_numpy(chosen)) if self.transform else values
         return hashlib.sha256((values * 255).round().long().numpy().tobytes()).hexdigest()
@@ -172,7 +172,7 @@ def chunks(count: int, shape: Sequence[int]) -> Iterator[slice]:
     return (slice(start, min(start + step, count)) for start in range(0, count, step))
 
 
-def spread(count: int, at_most: int) -> np.ndarray:
+def spaced_rows(count: int, at_most: int) -> np.ndarray:
     """Return rows at even distances."""
     return np.linspace(0, count - 1, min(count, at_most)).round().astype(np.int64)
 

@@ -71,7 +71,7 @@ def read_annotations(
     return {table.path: _entries(table, index, tasks.get(table.path)) for table in tables}
 
 
-def merged(tables: Mapping[Path, list[Entry]]) -> list[Entry]:
+def join_tables(tables: Mapping[Path, list[Entry]]) -> list[Entry]:
     """Join what several tables say about each image, such as its label in one and its split in another."""
     if len(tables) == 1:
         return next(iter(tables.values()))

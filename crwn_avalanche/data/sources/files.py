@@ -26,7 +26,7 @@ from crwn_avalanche.data.sources import (
     Subset,
     keys_of,
     select_tasks,
-    spread,
+    spaced_rows,
     typical_shape,
 )
 
@@ -73,13 +73,13 @@ class ImageFiles(Source):
             digest.update(file.content)
             self.keys[row], grey = file.key, grey and file.grey
             shapes.add(None if file.pixels is None else file.pixels.shape)
-            if self.decoded is not None and len(shapes) == 1:
+            if self.decoded is not None and file.pixels is not None and len(shapes) == 1:
                 self.decoded[row] = file.pixels
         self.digest = digest.hexdigest()
         self.byte_shape = shapes.pop() if len(shapes) == 1 else None
         if self.byte_shape is None:
             self.decoded = None
-        sample = spread(len(self.paths), 15)
+        sample = spaced_rows(len(self.paths), 15)
         shape = self.byte_shape or typical_shape([self.example(row).shape for row in sample])
         self.shape = (1 if grey else 3, *shape[1:])
 

@@ -10,7 +10,7 @@ from crwn_avalanche._utils.text import counted
 from crwn_avalanche.data.images import list_folders, natural_key, plain_name, warn_of_left_out
 from crwn_avalanche.data.options import Options
 from crwn_avalanche.data.sources import SplitsByTask, reads
-from crwn_avalanche.data.sources.annotations import CURE, merged, read_annotations
+from crwn_avalanche.data.sources.annotations import CURE, join_tables, read_annotations
 from crwn_avalanche.data.sources.files import Entry, tasks_of
 from crwn_avalanche.data.sources.manifest import levels_of
 from crwn_avalanche.data.sources.npz import read_npz
@@ -35,7 +35,7 @@ def read_folder(root: Path, options: Options) -> SplitsByTask:
     )
     layout = _Layout(root, files, options)
     used = {path: entries for path, entries in tables.items() if entries}
-    listed = layout.complete(merged(used))
+    listed = layout.complete(join_tables(used))
     entries = [entry for entry in listed if entry.label is not None] + layout.unlisted(listed, list(used))
     warn_of_left_out(root, [path for path in others if path not in tables])
     if (unlabelled := sum(map(len, files.values())) - len({entry.file for entry in entries})) > 0:

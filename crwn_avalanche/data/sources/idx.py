@@ -34,7 +34,7 @@ class Digits(NamedTuple):
     labels: Tensor
 
 
-def find_files(root: Path) -> dict[str, Path]:
+def find_idx_files(root: Path) -> dict[str, Path]:
     """Find those of the four files that lie in ``root/MNIST/raw``, or else in ``root/raw`` or ``root``."""
     for folder in (root / "MNIST" / "raw", root / "raw", root):
         found = {}
@@ -71,7 +71,7 @@ def read_idx(path: Path, dimensions: int) -> Tensor:
     return torch.frombuffer(bytearray(content), dtype=torch.uint8, offset=header).view(shape)
 
 
-@reads("idx", lambda given: isinstance(given, Path) and find_files(given))
+@reads("idx", lambda given: isinstance(given, Path) and find_idx_files(given))
 def read_idx_folder(root: Path, options: Options) -> SplitsByTask:
     return {"base": as_splits(*read_mnist(root, num_classes=256), options, str(root))}
 
@@ -88,14 +88,14 @@ def read_mnist(
 ) -> tuple[Digits, Digits]:
     """Read the training and test digits under ``root`` or the cache folder, and fetch them if need be."""
     folder = cache_folder() if root is None else user_path(root)
-    files, failure = find_files(folder), ""
+    files, failure = find_idx_files(folder), ""
     # A user's folder that has some of the files may hold other data, which MNIST's must not be mixed into.
     if (root is None and len(files) < len(FILES)) or (download and not files):
         try:
             _download(folder / "MNIST" / "raw")
         except OSError as error:
             failure = f"The download failed ({error}). "
-        files = find_files(folder)
+        files = find_idx_files(folder)
     if missing := [name for name in FILES if name not in files]:
         place = next((path.parent for path in files.values()), folder / "MNIST" / "raw")
         raise CRWNError(

@@ -25,6 +25,11 @@ class FileIndex:
                 for key in {plain_name(name), plain_name(name.rpartition(".")[0] or name)}:
                     self.by_name.setdefault(key, []).append(file)
 
+    def spelling_of(self, file: str) -> str:
+        """Return the path under which a file is indexed, which a table may give as an absolute one."""
+        namesakes = self.by_name.get(plain_name(file.rpartition(os.sep)[2]), [])
+        return file if file in namesakes else next(filter(Path(file).samefile, namesakes), file)
+
     def find(self, name: str) -> list[str]:
         *above, last = plain_name(name).removeprefix("./").split("/")
         found = self.by_name.get(last, [])
@@ -48,14 +53,16 @@ def read_manifest(path: Path, options: Options) -> SplitsByTask:
 def entries_of(table: Table, index: FileIndex | None = None) -> list[Entry]:
     """Find the file of each row: from the table's folder, or else in ``index`` or below that folder."""
     path, names = table.path, table.columns["path"]
-    if any(_file_at(path.parent, name) for name in names[:20]):
-        index = None
-    elif index is None:
-        index = FileIndex(list_folders(path.parent)[0])
+    is_direct = any(_file_at(path.parent, name) for name in names[:20])
+    index = index or FileIndex({} if is_direct else list_folders(path.parent)[0])
     others = (table.columns.get(role, [None] * len(names)) for role in ("label", "task", "split"))
-    entries, seen = [], {}
+    entries = []
+    seen: dict[tuple, int] = {}
     for line, name, label, task, split in zip(table.lines, names, *others, strict=True):
-        found = _nearest(index.find(name), path, split) if index else _file_at(path.parent, name)
+        if is_direct:
+            found = [index.spelling_of(file) for file in _file_at(path.parent, name)]
+        else:
+            found = _nearest(index.find(name), path, split)
         if not found:
             raise CRWNError(
                 f"line {line} of {path} names {name!r}, but there is no file {path.parent / name}"

@@ -92,8 +92,14 @@ def _completed(
 
 def former_values(target: Any, stored: dict[str, Any]) -> dict[str, Any]:
     """Return, for each argument that a stored section lacks, the value that gives the behaviour it had then."""
-    former = with_former_values(target, {}, parameters_of(target))
-    return {key: value for key, value in former.items() if key not in stored and isinstance(value, _PLAIN)}
+    parameters = parameters_of(target)
+    return {
+        key: value
+        for key, value in with_former_values(target, {}, parameters).items()
+        # Resuming writes a former value into the stored config, and it must hold for the next resuming too.
+        if isinstance(value, _PLAIN)
+        and (key not in stored or stored[key] == value != parameters[key].default)
+    }
 
 
 def former_keys(config: Config, stored: dict[str, Any]) -> dict[str, Any]:
