@@ -1,4 +1,4 @@
-"""Batches from any Avalanche dataset: by slicing where that gives the same examples, else one by one.
+"""Load batches from any Avalanche dataset: by slicing where that gives the same examples, else one by one.
 
 Avalanche fetches an example at a time through several wrappers, which would take most of a run's time.
 """
@@ -33,7 +33,7 @@ def batches_of(
     lazy: bool = False,
     **loader_arguments: Any,
 ) -> Any:
-    """A loader of ``[x, y, task_labels]``, shuffled if there is a ``seed``. Both ways give one order.
+    """Return a loader of ``[x, y, task_labels]``, shuffled if there is a ``seed``.
 
     ``loader_arguments``, such as ``num_workers``, serve datasets that must be read example by example.
     """
@@ -96,12 +96,12 @@ class _OrderOf(Order):
 
 
 def is_fixed(dataset: Any) -> bool:
-    """Whether the examples are known, without reading any, to be the same each time."""
+    """Return whether the examples are known, without reading any, to be the same each time."""
     return _sliceable(dataset) is not None
 
 
 def rows_in_source(dataset: Any) -> Tensor | None:
-    """Where the examples lie in the one ``TaskData`` that they are a plain subset of, if they are."""
+    """Return the examples' rows in the one ``TaskData`` that they are a plain subset of, if they are."""
     chained = _sliceable(dataset)
     return chained.rows if chained and len(chained.sources) == 1 else None
 

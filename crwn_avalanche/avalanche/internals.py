@@ -1,4 +1,4 @@
-"""All that reads or replaces Avalanche's private members, each with its reason.
+"""The uses of Avalanche's private members, each with its reason.
 
 Each has a test, and pyproject.toml bounds Avalanche's version for them. Beyond these, the strategies only
 override the underscored hooks of its template, as its own strategies do.

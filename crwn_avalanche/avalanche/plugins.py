@@ -1,4 +1,4 @@
-"""What the loop has to know about Avalanche's plugins."""
+"""Classify Avalanche's plugins, and keep its evaluation and early stopping on the right task."""
 
 import contextlib
 import importlib.util
@@ -68,7 +68,7 @@ def is_observer(plugin: Any) -> bool:
 
 
 def spans_tasks(plugin: Any) -> bool | None:
-    """Whether the plugin carries something from task to task. None if there is no telling."""
+    """Return whether the plugin carries something from task to task. None if there is no telling."""
     if is_observer(plugin) or isinstance(
         plugin, EvaluationPlugin | Clock | PeriodicEval | EarlyStoppingPlugin
     ):
@@ -79,7 +79,7 @@ def spans_tasks(plugin: Any) -> bool | None:
 
 
 def only_keeps_score(plugin: Any) -> bool:
-    """Whether the plugin is known neither to change anything nor to look at the model before a task's end."""
+    """Return whether a plugin is known to change nothing, and not to look at the model before a task's end."""
     if type(plugin) is EvaluationPlugin:
         return all(type(part).__module__.startswith(_SCORING) for part in (*plugin.metrics, *plugin.loggers))
     if is_observer(plugin):
@@ -139,12 +139,12 @@ def _watched(strategy: SupervisedTemplate) -> list[str]:
 
 
 def in_training(strategy: SupervisedTemplate) -> bool:
-    """Whether a call of ``train`` is under way. ``is_training`` is false during periodic evaluation."""
+    """Return whether a call of ``train`` is under way. ``is_training`` is false during periodic evaluation."""
     return periodic_streams(strategy) is not None
 
 
 def evaluation_follows(strategy: SupervisedTemplate) -> bool:
-    """Whether periodic evaluation will run once more when the experience has ended."""
+    """Return whether periodic evaluation will run once more when the experience has ended."""
     return any(plugin.do_final for plugin in strategy.plugins if isinstance(plugin, PeriodicEval))
 
 

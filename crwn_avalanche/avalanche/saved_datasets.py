@@ -1,8 +1,10 @@
-"""Avalanche's datasets in a checkpoint: the examples themselves, as a replay buffer needs them."""
+"""Save and restore Avalanche's datasets, such as replay buffers, as tensors of their examples."""
 
+import itertools
 from typing import Any
 
 import torch
+from avalanche.benchmarks.utils.flat_data import ConstantSequence, FlatData
 
 from crwn_avalanche._utils.seeding import seeded
 from crwn_avalanche.avalanche.datasets import (
@@ -19,7 +21,7 @@ _LARGEST = 2**30
 
 
 def draws_at_random(dataset: Any) -> bool:
-    """Whether an example is another one each time that it is read for training."""
+    """Return whether an example changes each time that it is read for training."""
     if is_fixed(dataset.train()):
         return False
     readings = []
@@ -30,7 +32,7 @@ def draws_at_random(dataset: Any) -> bool:
 
 
 def dataset_to_tensors(dataset: Any) -> list[Any]:
-    """Inputs, labels, task labels and, if there are any, the other columns by name."""
+    """Return the inputs, labels, task labels and, if there are any, the other columns by name."""
     if not len(dataset):
         return []
     if draws_at_random(dataset):
@@ -48,11 +50,13 @@ def dataset_to_tensors(dataset: Any) -> list[Any]:
 
 def tensors_to_dataset(tensors: list[Any]) -> Any:
     x, y, task_labels, *columns = tensors or [torch.empty(0, dtype=torch.long)] * 3
-    return as_avalanche(TensorTask(x, y), task_labels.tolist(), **dict(*columns))
+    # As in an unbroken run. Avalanche fails to concatenate a plain list of labels with a constant one.
+    runs = [ConstantSequence(label, len([*run])) for label, run in itertools.groupby(task_labels.tolist())]
+    return as_avalanche(TensorTask(x, y), runs[0] if len(runs) == 1 else FlatData(runs), **dict(*columns))
 
 
 def dataset_bytes(dataset: Any, preprocessing: Preprocessing | None) -> int:
-    """What keeping the examples takes. Pixels count as one byte each, as in the field's papers."""
+    """Return the bytes that the examples take. Pixels count as one byte each, as in the field's papers."""
     if not len(dataset):
         return 0
     with seeded(0):

@@ -1,4 +1,4 @@
-"""The shapes of Avalanche's streams: slices, lazy ones, and online ones, which cut experiences into pieces."""
+"""Inspect Avalanche's streams: slices, lazy ones, and online ones, which cut experiences into pieces."""
 
 import dataclasses
 from collections.abc import Sequence
@@ -13,7 +13,7 @@ from crwn_avalanche.avalanche.internals import whole_stream, with_dataset
 
 
 def unsliced(stream: Any) -> Any:
-    """All of a stream, of which this may be a slice. None if it is lazy, so that a look would use it up."""
+    """Return the whole stream, of which this may be a slice. None if it is lazy, so that a look would use it up."""
     if isinstance(stream, SequenceCLStream):
         return stream if stream.slice_ids is None else whole_stream(stream)
     return stream if isinstance(getattr(stream, "exps_iter", None), Sequence) else None
@@ -26,7 +26,7 @@ def length_of(stream: Any) -> int | None:
 
 @dataclasses.dataclass(frozen=True)
 class Piece:
-    """What an online experience tells of the one that it was cut from.
+    """One experience of an online stream, and its place in the experience that it was cut from.
 
     Attributes:
         whole: That experience. None in a stream without boundaries, all of which counts as one.
@@ -46,11 +46,11 @@ class Piece:
 
     @property
     def key(self) -> str:
-        """The same for all pieces of one experience, also in another process."""
+        """A name that all pieces of one experience share, also in another process."""
         return "without boundaries" if self.whole is None else f"{self.positions[0]} of {self.whole_size}"
 
     def left(self, pieces: int, examples: int) -> int | None:
-        """The examples from this piece on, when so many came before it. None if there is no telling.
+        """Return the examples from this piece on, when so many came before it. None if that is unknown.
 
         Avalanche marks no piece as the last when their size divides the experience's, so they are counted.
         """
@@ -65,7 +65,7 @@ def is_piece(experience: Any) -> bool:
 
 
 def whole_of(experience: Any) -> Any:
-    """The experience of the benchmark that this one was cut from, or else itself."""
+    """Return the experience of the benchmark that this one was cut from, or else itself."""
     while is_piece(experience) and experience.origin_experience is not None:
         experience = experience.origin_experience
     return experience
@@ -86,7 +86,7 @@ def piece_of(experience: Any) -> Piece | None:
 
 
 def cut_from(whole: Any, piece: Any) -> Any:
-    """The piece with its examples taken from ``whole``, which has those of its origin under other labels."""
+    """Return the piece with its examples taken from ``whole``, which has them under other class numbers."""
     if (rows := rows_in_source(piece.dataset)) is None:
         raise CRWNError(
             "the model numbers these classes otherwise than the benchmark, and pieces with transforms of "

@@ -66,7 +66,7 @@ def _entry(key: str) -> Any:
 class TaskCatalog:
     """Reads and writes ``model.metadata``, the JSON that is stored with a model. Nothing else touches it."""
 
-    # The scenario that binds training and evaluation. None is the rule of format 1: every output may answer.
+    # The scenario that binds training and evaluation. With None, every output may answer.
     scenario: str | None = _entry("scenario")
     # The scenario that the model's results amount to, also where none binds it.
     effective_scenario: str | None = _entry("protocol")

@@ -1,4 +1,4 @@
-"""How a task is trained: the one definition of loss, optimiser, schedule and budget."""
+"""The one definition of a task's loss, optimiser, schedule and budget."""
 
 import dataclasses
 from collections.abc import Iterable
@@ -21,7 +21,7 @@ _OPTIMIZERS: dict[str, Any] = {
 
 
 def ruled_out(logits: Tensor, absent: Tensor) -> Tensor:
-    """``logits (batch, classes)`` in which the ``absent`` classes lose, even against distances below ``RULED_OUT``."""
+    """Mask the ``absent`` classes in ``logits (batch, classes)``, even against distances below ``RULED_OUT``."""
     return torch.where(absent, (2 * logits.detach().amin(1, keepdim=True)).clamp(max=RULED_OUT), logits)
 
 
@@ -89,13 +89,13 @@ class Recipe:
             raise CRWNError("give the budget of a task in steps or in epochs, not in both")
 
     def replace(self, **changes: Any) -> "Recipe":
-        """A copy with other values. A budget in steps takes the place of one in epochs, and the reverse."""
+        """Return a copy with other values. A budget in steps takes the place of one in epochs, and the reverse."""
         if changes.get("steps") is not None or changes.get("epochs") is not None:
             changes = {"steps": None, "epochs": None, **changes}
         return dataclasses.replace(self, **changes)
 
     def lr_factor(self, step: int, total_steps: int, first_task: bool = False) -> float:
-        """What ``lr`` is multiplied by at ``step``, counted from 0."""
+        """Return the factor of ``lr`` at ``step``, counted from 0."""
         peak = self.first_task_lr / self.lr if first_task and self.first_task_lr else 1.0
         if step < self.warmup_steps:
             return peak * (step + 1) / self.warmup_steps
@@ -110,7 +110,7 @@ class Recipe:
         return _OPTIMIZERS[self.optimizer](parameters, lr=self.lr, weight_decay=self.weight_decay, **extra)
 
     def criterion(self, logits: Tensor, labels: Tensor) -> Tensor:
-        """The mean loss of ``logits (batch, classes)`` against ``labels (batch,)``."""
+        """Return the mean loss of ``logits (batch, classes)`` against ``labels (batch,)``."""
         if self.loss == "cross_entropy":
             return F.cross_entropy(logits, labels)
         target = torch.zeros_like(logits).scatter_(1, labels[:, None], 1.0)

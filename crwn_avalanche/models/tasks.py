@@ -13,7 +13,7 @@ _TASK_KEY = re.compile(r"(?:router\.)?tasks\.(-?\d+)\.")
 
 
 def task_of_key(key: str) -> int | None:
-    """The task that a key of a model's ``state_dict`` belongs to, or None if it is shared."""
+    """Return the task that a key of a model's ``state_dict`` belongs to, or None if it is shared."""
     match = _TASK_KEY.match(key)
     return int(match[1]) if match else None
 
@@ -26,7 +26,7 @@ def task_key(label: Any) -> str:
 
 
 class TaskState(nn.Module):
-    """What one task owns. Values that are an ``nn.Parameter`` are trained; other tensors are fixed."""
+    """The tensors of one task. Values that are an ``nn.Parameter`` are trained; other tensors are fixed."""
 
     def __init__(self, **tensors: Tensor) -> None:
         super().__init__()

@@ -16,9 +16,10 @@ from avalanche.training.plugins import (
 )
 from hypothesis import given
 from hypothesis import strategies as st
-from support import evaluator, learn, same_state
+from support import blobs, evaluator, learn, same_state
 
 from crwn_avalanche import CRWN, MLP, CRWNError, FlyNet, PSPNet, Recipe, RotationMNIST, SupSupNet, load
+from crwn_avalanche.avalanche.saved_datasets import tensors_to_dataset
 from crwn_avalanche.storage.checkpoint import Checkpoint
 
 pytestmark = pytest.mark.filterwarnings("error:This state")
@@ -179,3 +180,10 @@ def test_the_journal_gives_back_any_document(tmp_path_factory, values):
     for value in values:
         checkpoint.commit({"value": value})
         assert json.dumps(Checkpoint(folder).read()) == json.dumps({"value": value})
+
+
+@pytest.mark.parametrize("labels", [[3, 3, 3], [0, 1, 0], []])
+def test_a_restored_buffer_joins_the_data_of_a_later_task(labels):
+    restored = tensors_to_dataset([torch.zeros(len(labels), 12), *[torch.tensor(labels).long()] * 2])
+    joined = restored.subset(range(len(labels))).concat(blobs().train_stream[2].dataset)
+    assert list(joined.targets_task_labels) == [*labels, *[2] * 48]

@@ -1,4 +1,4 @@
-"""What tasks an experience holds, whichever library made it."""
+"""Read the tasks of an experience from any library, and show them to a model's encoder and router."""
 
 import copy
 from collections.abc import Iterable, Iterator, Sequence
@@ -19,7 +19,7 @@ from crwn_avalanche.models.routing.density import CHUNK, DensityFit
 
 
 def task_labels_in(experience: Any) -> list[int]:
-    """The task labels of an experience: 0 if it has none."""
+    """Return the task labels of an experience: 0 if it has none."""
     labels = getattr(experience, "task_labels", None)
     if labels is None:
         labels = getattr(getattr(experience.dataset, "targets_task_labels", None), "uniques", [0])
@@ -27,7 +27,7 @@ def task_labels_in(experience: Any) -> list[int]:
 
 
 def classes_by_task(experience: Any) -> dict[int, list[int]]:
-    """The classes that each task of an experience has examples of."""
+    """Return the classes that each task of an experience has examples of."""
     labels, dataset = task_labels_in(experience), experience.dataset
     if len(labels) == 1 and hasattr(experience, "classes_in_this_experience"):
         return {labels[0]: sorted(map(int, experience.classes_in_this_experience))}
@@ -43,7 +43,7 @@ def _targets(dataset: Any) -> Iterable[int]:
 
 
 def labels_to_learn(model: ContinualModel, experience: Any) -> list[int]:
-    """For a model that finds the task by itself, a stream without task labels has a task for each experience."""
+    """Return the tasks to train. If the model infers tasks, each experience of an unlabelled stream is one."""
     labels = task_labels_in(experience)
     infers = model.needs_task_labels and model.catalog.scenario in ("domain", "class")
     if (model.router is None and not infers) or labels != [0] or is_piece(experience):
@@ -53,7 +53,7 @@ def labels_to_learn(model: ContinualModel, experience: Any) -> list[int]:
 
 
 def examples_of(experience: Any, label: int) -> Any:
-    """One task's part of an experience, without the transforms of training."""
+    """Return one task's part of an experience, without the transforms of training."""
     whole = experience.dataset.eval()
     if len(task_labels_in(experience)) == 1:
         return whole
@@ -66,7 +66,7 @@ def check_not_empty(experience: Any) -> None:
 
 
 def merged(experiences: Sequence[Any]) -> Any:
-    """Several experiences as one, which has the last one's place in the stream."""
+    """Join several experiences into one, which has the last one's place in the stream."""
     dataset = concat_datasets([part.dataset for part in experiences])
     whole = DatasetExperience(dataset=dataset, current_experience=experiences[-1].current_experience)
     whole.origin_stream = experiences[-1].origin_stream
@@ -77,7 +77,7 @@ def merged(experiences: Sequence[Any]) -> Any:
 
 @contextmanager
 def filters_from(model: ContinualModel, experiences: Sequence[Any]) -> Iterator[None]:
-    """An encoder that awaits filters draws them from these. If what follows fails, it awaits them again."""
+    """Draw the filters that an encoder awaits from these experiences, and undo that if what follows fails."""
     if not isinstance(model, EncodedModel) or not model.awaits_filters:
         yield
         return

@@ -1,4 +1,4 @@
-"""The scenario: whether a model gets task labels at test time, and among which classes it chooses."""
+"""Settle the scenario: whether a model gets task labels at test time, and among which classes it chooses."""
 
 import dataclasses
 import weakref
@@ -82,7 +82,7 @@ def _check(model: ContinualModel, scenario: str, outline: _Outline, infers: bool
 
 
 def _outline(benchmark: Any, stream: Any) -> _Outline:
-    """Nothing can be told in advance of a lazy stream, nor from a test stream that knows no benchmark."""
+    """Return a benchmark's outline. It is unknown for a lazy stream, and for a test stream without a benchmark."""
     key = stream if benchmark is None else benchmark
     if key not in _OUTLINES:
         train = unsliced(getattr(benchmark, "train_stream", stream if stream.name == "train" else None))
@@ -93,7 +93,7 @@ def _outline(benchmark: Any, stream: Any) -> _Outline:
 
 
 def _tasks(benchmark: Any, stream: Any) -> list[tuple[int, frozenset[int]]]:
-    """Labels and classes. Where there are labels, experiences that share one are one task."""
+    """Return each task's label and classes. Where there are labels, experiences that share one are one task."""
     if isinstance(benchmark, Benchmark):
         parts = list(zip(benchmark.data.labels, classes_of(benchmark.data.train), strict=True))
     else:

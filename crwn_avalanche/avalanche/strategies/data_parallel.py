@@ -1,4 +1,4 @@
-"""Ranks that share each batch. Every rank loads all of it, so plugins and metrics see what one process would."""
+"""Data-parallel training. Every rank loads the whole batch, so plugins and metrics see what one process would."""
 
 import itertools
 from collections.abc import Callable, Iterable, Iterator
@@ -13,7 +13,7 @@ from crwn_avalanche.data.batches import share_of
 
 
 def shared_logits(fabric: Fabric, size: int, logits_of: Callable[[slice], Tensor]) -> Tensor:
-    """The logits of a whole batch, of which this rank computes, and later differentiates, its share."""
+    """Return the logits of a whole batch, of which this rank computes, and later differentiates, its share."""
     rows = share_of(size, fabric.global_rank, fabric.world_size)
     mine = logits_of(rows) if rows.stop > rows.start else logits_of(slice(0, 1))[:0]
     whole = mine.new_zeros(size, mine.shape[1]).detach()
@@ -26,7 +26,10 @@ def shared_logits(fabric: Fabric, size: int, logits_of: Callable[[slice], Tensor
 
 
 def average_gradients(fabric: Fabric, parameters: list[Tensor], some_unused: bool) -> None:
-    """With ``some_unused``, a parameter that no rank used keeps no gradient, so momentum cannot move it."""
+    """Average the gradients over the ranks.
+
+    With ``some_unused``, a parameter that no rank used keeps no gradient, so momentum cannot move it.
+    """
     if not parameters:
         return
     pieces = [(torch.zeros_like(p) if p.grad is None else p.grad).flatten() for p in parameters]
@@ -41,7 +44,7 @@ def average_gradients(fabric: Fabric, parameters: list[Tensor], some_unused: boo
 def with_logits(
     fabric: Fabric, batches: Iterable[Any], logits_of: Callable[[Any], Tensor]
 ) -> Iterator[tuple[Any, Tensor]]:
-    """For evaluation, ranks take whole batches in turn: the logits are one process's, bit for bit."""
+    """Yield each batch with its logits. Ranks take whole batches in turn, so those match one process's exactly."""
     remaining, ranks = iter(batches), fabric.world_size
     while group := list(itertools.islice(remaining, 16 * ranks)):
         results = gather(fabric, [logits_of(batch).cpu() for batch in group[fabric.global_rank :: ranks]])

@@ -34,7 +34,7 @@ class RankLost(CRWNError):
 def start_fabric(
     accelerator: str, devices: int | list[int] | str, num_nodes: int, precision: str | int
 ) -> Fabric:
-    """With several devices, Lightning starts this program again on each, unless a launcher already has."""
+    """Launch Fabric. It starts this program again for each further device, unless a launcher already has."""
     check_int("num_nodes", num_nodes)
     if str(precision) not in _PRECISIONS:
         raise CRWNError(
@@ -59,7 +59,7 @@ def start_fabric(
 
 
 def stop_other_ranks(fabric: Fabric) -> None:
-    """They write nothing, and one that waits in a collective would not heed a gentler signal."""
+    """Kill the processes that Fabric started. They write nothing, and in a collective heed no gentler signal."""
     watched = getattr(fabric.strategy.launcher, "procs", [])
     # Lightning kills this process when one in that list dies, and would cut off its last message.
     processes, watched[:] = list(watched), []
@@ -79,7 +79,7 @@ def _collective() -> Iterator[None]:
 
 
 def patient_group(fabric: Fabric) -> Any:
-    """The group in which ranks wait for one that has a longer task, or is saving or drawing.
+    """Return the group in which ranks wait for one that has a longer task, or is saving or drawing.
 
     Fabric's would give up after 30 minutes. A process that dies closes its connections, which ends the wait
     all the same. All ranks must make their first call together.
@@ -94,7 +94,7 @@ def patient_group(fabric: Fabric) -> Any:
 
 
 def gather(fabric: Fabric, value: T) -> list[T]:
-    """Every rank's value, on every rank."""
+    """Return every rank's value, on every rank."""
     values: list[Any] = [value] * fabric.world_size
     if fabric.world_size > 1:
         with _collective():
@@ -103,7 +103,7 @@ def gather(fabric: Fabric, value: T) -> list[T]:
 
 
 def total(fabric: Fabric, tensor: Tensor) -> Tensor:
-    """The sum over all ranks, in place. Fabric's ``all_reduce`` would put a barrier before every call."""
+    """Sum over all ranks, in place. Fabric's ``all_reduce`` would put a barrier before every call."""
     if fabric.world_size > 1:
         with _collective():
             torch.distributed.all_reduce(tensor)
@@ -111,7 +111,7 @@ def total(fabric: Fabric, tensor: Tensor) -> Tensor:
 
 
 def on_rank_zero(fabric: Fabric, action: Callable[[], T]) -> T:
-    """Every rank waits for ``action``, and gets its result or its error."""
+    """Run ``action`` on rank 0. Every rank waits for it, and gets its result or its error."""
     outcome: Any = None
     if fabric.is_global_zero:
         try:

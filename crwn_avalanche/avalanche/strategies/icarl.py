@@ -83,7 +83,7 @@ class ICaRL(ContinualStrategy):
 
 
 def herd(points: Tensor, count: int) -> list[int]:
-    """Rows in an order in which each brings the mean of those so far nearest to the mean of all."""
+    """Choose rows by herding: each brings the mean of those so far nearest to the mean of all."""
     points = points.cpu()
     order: list[int] = []
     mean, total = points.mean(0), torch.zeros_like(points[0])

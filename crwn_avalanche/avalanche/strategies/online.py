@@ -1,4 +1,4 @@
-"""What the pieces of one experience share: the optimiser's state, the schedule, and the router's sums."""
+"""The state that the pieces of an online experience share: the optimiser's, the schedule, and the router's sums."""
 
 import copy
 import dataclasses
@@ -53,7 +53,7 @@ class OnlineTask:
         return self.passed % self.length < self.piece.size
 
     def plan(self, budget: int | None, epochs: int, batches: int) -> tuple[int, int]:
-        """The steps of this piece, and those of all pieces, over which the schedule runs.
+        """Return the steps of this piece, and those of all pieces, over which the schedule runs.
 
         A budget in steps is shared out by size, but no piece is passed over for want of a step.
         """
@@ -66,7 +66,7 @@ class OnlineTask:
         return max(steps_left * size // self.left, 1), self.steps + steps_left
 
     def copy(self) -> "OnlineTask":
-        """To go back to if a piece is refused. The router sees a piece only once it has been learned."""
+        """Return a copy to go back to if a piece is refused. The router sees a piece only once it has been learned."""
         other = copy.copy(self)
         other.moments = {
             name: {key: value.clone() if isinstance(value, Tensor) else value for key, value in state.items()}

@@ -1,4 +1,7 @@
-"""Evaluating only those tasks whose score may have changed."""
+"""Evaluate only those tasks whose score may have changed.
+
+The paper's run would otherwise evaluate 666 times and not 71, which takes about as long as its training.
+"""
 
 import collections
 import dataclasses
@@ -78,12 +81,12 @@ class Scores:
         return self._metrics._scores
 
     def _unchanged(self, bases: dict[int, str]) -> dict[int, _Known]:
-        """Processes share each evaluation, so all must agree, and only the first has the observers."""
+        """Return the scores that still hold on every process. They share each evaluation, so all must agree."""
         same = {p for p, basis in bases.items() if p in self._known and self._known[p].basis == basis}
         return {p: self._known[p] for p in sorted(same.intersection(*gather(self._strategy.fabric, same)))}
 
     def _bases(self, positions: Sequence[int]) -> dict[int, str]:
-        """For each position whose score follows from what can be digested, that digest."""
+        """Return a digest of all that decides the score, for each position where that is known."""
         model = self._strategy.model
         if not (positions and model.needs_task_labels and answers_by_label(self._strategy)):
             return {}
