@@ -9,6 +9,7 @@ from crwn_avalanche._utils.torch_internals import (
     log_softmax_backward,
     operations_are_intercepted,
     skip_gpu_probe,
+    write_count,
 )
 
 
@@ -65,3 +66,12 @@ def test_an_optimizer_on_the_cpu_stops_looking_for_a_gpu(monkeypatch):
     skip_gpu_probe(optimizer)
     optimizer.step()
     assert not looks and weight < 1
+
+
+def test_writes_in_place_are_counted_also_through_a_view():
+    tensor = torch.zeros(3)
+    before = write_count(tensor)
+    tensor.add(1)
+    assert write_count(tensor) == before
+    tensor[:1].add_(1)
+    assert write_count(tensor) == before + 1

@@ -32,6 +32,14 @@ def has_hooks(part: nn.Module | Tensor) -> bool:
     return bool(own or module._global_forward_hooks or module._global_forward_pre_hooks)
 
 
+def write_count(tensor: Tensor | None) -> int:
+    """Return how often a tensor has been changed in place; 0 for None and for inference tensors, which keep no count.
+
+    A batch so notices that a plugin has edited it, without a copy to compare with. torch has no public counter.
+    """
+    return 0 if tensor is None or tensor.is_inference() else tensor._version
+
+
 def log_softmax_backward(gradient: Tensor, logs: Tensor) -> Tensor:
     """Return the gradient of ``log_softmax(1)``'s input by autograd's own kernel, and so with its rounding."""
     return torch.ops.aten._log_softmax_backward_data.default(gradient, logs, 1, logs.dtype)

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from crwn_avalanche._utils.devices import moved
 from crwn_avalanche._utils.seeding import derive_seed, generator, seeded
+from crwn_avalanche._utils.torch_internals import write_count
 from crwn_avalanche.data.tasks import TaskData
 
 # Small batches are fetched several at once: for them, the calls cost more than the arithmetic.
@@ -78,7 +79,7 @@ class Batch(list):
     ) -> None:
         super().__init__(tensors)
         self._label, self._origin = label, origin
-        self._made = [(tensor, _version(tensor)) for tensor in tensors]
+        self._made = [(tensor, write_count(tensor)) for tensor in tensors]
 
     def __getitem__(self, position: Any) -> Any:
         if isinstance(position, slice) or position % len(self) == 0:
@@ -93,11 +94,11 @@ class Batch(list):
         if super().__getitem__(0) is None and self._origin:
             data, rows = self._origin
             self[0] = x = moved(data.inputs(rows), rows.device)
-            self._made[0] = x, _version(x)
+            self._made[0] = x, write_count(x)
 
     def _intact(self, position: int) -> bool:
         tensor, version = self._made[position]
-        return super().__getitem__(position) is tensor and _version(tensor) == version
+        return super().__getitem__(position) is tensor and write_count(tensor) == version
 
     @property
     def origin(self) -> tuple[TaskData, Tensor] | None:
@@ -110,10 +111,6 @@ class Batch(list):
         return Batch(
             tensors, label if isinstance(label, int) else None, origin and (origin[0], origin[1][rows])
         )
-
-
-def _version(tensor: Tensor | None) -> int:
-    return 0 if tensor is None or tensor.is_inference() else tensor._version
 
 
 def task_labels_of(batch: Sequence[Any]) -> Any:
