@@ -212,9 +212,8 @@ class ContinualModel(_RecordsArguments):
             if not pair[0].startswith(frozen)
         )
 
-    def remember(self, digests: Tensor, labels: Tensor | None = None) -> None:
+    def remember(self, digests: Tensor, labels: Tensor) -> None:
         """Note that the images with these ``image_digests`` were learned, under these labels."""
-        labels = torch.full_like(digests, -1) if labels is None else labels
         self.image_digests = self.image_digests.extended(digests, labels)
 
     def storing(self) -> AbstractContextManager:
