@@ -17,7 +17,9 @@ from crwn_avalanche.avalanche.benchmarks.loading import classes_by_task, example
 from crwn_avalanche.avalanche.benchmarks.stream import Experience
 from crwn_avalanche.avalanche.datasets import batches_of
 from crwn_avalanche.avalanche.streams import unsliced
+from crwn_avalanche.data.options import Options
 from crwn_avalanche.data.preprocessing import Preprocessing
+from crwn_avalanche.data.tasks import TaskStream
 from crwn_avalanche.models.base import ContinualModel
 from crwn_avalanche.models.closed_form.base import ClosedFormModel
 
@@ -72,6 +74,8 @@ def describe_data(
     catalog, ours = model.catalog, isinstance(experience, Experience)
     if ours:
         _adopt_preprocessing(model, Preprocessing.from_json(experience.benchmark.data.preprocessing))
+    if ours and learning and not model.tasks:
+        _check_not_shrunk(model, experience.benchmark.data)
     experience = aligned(model, experience, label)
     if learning and (model.needs_task_labels or model.takes_task_labels):
         labels = task_labels_in(experience)
@@ -100,6 +104,22 @@ def _adopt_preprocessing(model: ContinualModel, new: Preprocessing) -> None:
         raise CRWNError(
             f"this data has {_in_words(new)}, but the model has learned from data with {_in_words(known)}. "
             "Give the benchmark the model's size, channels, mean and std."
+        )
+
+
+def _check_not_shrunk(model: ContinualModel, data: TaskStream) -> None:
+    """Refuse photographs that the default size has made smaller than a pretrained network wants them."""
+    transform = model.backbone and model.backbone.source.transform
+    if not transform or data.shrunk_from is None or max(data.input_shape[1:]) != Options.max_size:
+        return
+    # Without a size of its own, a `network` takes that of the data.
+    follows_data = "network" in model.arguments and model.arguments.get("network_size") is None
+    if follows_data or min(data.input_shape[1:]) < min(transform.resized):
+        height, width = data.shrunk_from
+        side = 224 if follows_data else max(transform.resized)
+        raise CRWNError(
+            f"images of about {height} x {width} pixels were shrunk to the default of {Options.max_size}, too small "
+            f"for a pretrained network. Give the benchmark min_size={side}, or a size of your choice."
         )
 
 

@@ -7,12 +7,12 @@ from typing import Any
 from crwn_avalanche._utils.errors import CRWNError
 from crwn_avalanche._utils.registry import with_former_values
 from crwn_avalanche.avalanche.strategies.base import ContinualStrategy
-from crwn_avalanche.data.options import BACKBONE_SIDE
 from crwn_avalanche.experiments.config.arguments import checked
 from crwn_avalanche.experiments.config.config import SECTIONS, Config
 from crwn_avalanche.experiments.config.names import find, named
 from crwn_avalanche.experiments.config.own_code import code_digest
 from crwn_avalanche.experiments.config.signatures import parameters_of
+from crwn_avalanche.features.backbones import input_side
 from crwn_avalanche.models.recipe import Recipe
 
 # Keys of the section `strategy` that need not be in the signature of its class.
@@ -42,12 +42,29 @@ def complete(config: Config, stored: Config | None = None) -> Config:
     shared = default_model is None or strategy.get("joint")
     model = complete_section(config, "model", "MLP" if shared else default_model.__name__, stored)
     data = complete_section(config, "data", "RotationMNIST", stored)
-    if model.get("backbone") and "max_size" in data and "max_size" not in config.data:
-        data["max_size"] = BACKBONE_SIDE
+    if "min_size" in data:
+        data |= _image_sizes(model, data, config.data, stored)
     recipe = checked(config.recipe, parameters_of(Recipe), "recipe.", config.folder)
     if stored:
         recipe = former_values(Recipe, stored.recipe) | recipe
     return dataclasses.replace(config, strategy=strategy, model=model, data=data, recipe=recipe)
+
+
+def _image_sizes(
+    model: dict[str, Any], data: dict[str, Any], given: dict[str, Any], stored: Config | None
+) -> dict[str, Any]:
+    """Return the defaults that keep photographs as large as the model's pretrained network wants them."""
+    if stored and "max_size" in stored.data:
+        return {key: stored.data.get(key) for key in ("min_size", "max_size") if key not in given}
+    if data["size"] is not None or data["min_size"] is not None:
+        return {}
+    if model.get("backbone"):
+        return {
+            "min_size": input_side(model["backbone"], model.get("backbone_size"), model.get("backbone_crop"))
+        }
+    if model.get("network"):
+        return {"min_size": input_side(model["network"], model.get("network_size"), crop=False)}
+    return {}
 
 
 def complete_section(config: Config, section: str, default: str, stored: Config | None) -> dict[str, Any]:
