@@ -59,7 +59,7 @@ def chosen_rate(name, config, flags, start, head_rate):
 
     def score(step):
         trial = [*validation, *flags, *rate_flags(rate(step), head_rate)]
-        return run(f"{name}/valid-{rate(step):g}", config, trial)["final_accuracy"]
+        return run(f"{name}/valid-{rate(step):g}", config, trial)["mean_accuracy"]
 
     step = first = round(2 * math.log10(start))
     for direction in (1, -1):
