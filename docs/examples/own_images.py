@@ -28,8 +28,8 @@ print(f"Accuracy on the held-out fifth: {metrics.result()['final_accuracy']:.1%}
 crwn.save(model, args.out)
 
 # From here on the stored model is enough, so this part could run on another day and another machine.
-lesson = crwn.learn(args.out, args.more)
-print(f"New classes: {', '.join(lesson.new_classes)}")
+update = crwn.learn(args.out, args.more)
+print(f"New classes: {', '.join(update.new_classes)}")
 
 for prediction in crwn.predict(crwn.load(args.out), args.images):
     remark = ", but it is like no known class" if prediction.unknown else ""
