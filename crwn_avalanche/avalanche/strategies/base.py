@@ -329,11 +329,11 @@ class ContinualStrategy(SupervisedTemplate):
         if ahead is not None:
             attributes["_progress"] = dataclasses.replace(self._progress.backup(), ahead=ahead)
         before = {name: vars(self)[name] for name in attributes}
-        vars(self).update(attributes)
+        self.__dict__.update(attributes)
         try:
             yield
         finally:
-            vars(self).update(before)
+            self.__dict__.update(before)
 
     # One experience
 

@@ -1,7 +1,7 @@
 """Data-parallel training. Every rank loads the whole batch, so plugins and metrics see what one process would."""
 
 import itertools
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -25,7 +25,7 @@ def shared_logits(fabric: Fabric, size: int, logits_of: Callable[[slice], Tensor
     return torch.cat([whole[: rows.start], own, whole[rows.stop :]])
 
 
-def average_gradients(fabric: Fabric, parameters: list[Tensor], some_unused: bool) -> None:
+def average_gradients(fabric: Fabric, parameters: Sequence[Tensor], some_unused: bool) -> None:
     """Average the gradients over the ranks.
 
     With ``some_unused``, a parameter that no rank used keeps no gradient, so momentum cannot move it.
