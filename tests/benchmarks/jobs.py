@@ -1,7 +1,7 @@
 """``crwn compare`` of four runs, on two jobs against one: python jobs.py --data_root data [--tasks 8]
 
-Each time is that of the whole command. Python starts only once in either, so the ratio rises with the length of
-the runs; the time of the command with nothing left to run shows how much of each is not shared out.
+Each time is that of the whole command. With two jobs the workers import the libraries after the command has, so
+the ratio rises with the length of the runs. The time with nothing left to run shows how much is not shared out.
 """
 
 import argparse

@@ -24,6 +24,7 @@ from crwn_avalanche import CRWNError, load
 from crwn_avalanche.experiments.compare import compare
 from crwn_avalanche.experiments.config.config import Config
 from crwn_avalanche.experiments.jobs import pool as pools
+from crwn_avalanche.experiments.jobs import worker
 from crwn_avalanche.experiments.jobs.pool import Job, Pool
 
 MISHAPS = """
@@ -244,6 +245,22 @@ def test_a_cluster_that_cannot_be_used_is_refused_before_anything_is_written(crw
 def test_a_worker_that_does_not_see_the_comparison_says_so(tmp_path):
     with pytest.raises(CRWNError, match="an --out that all machines share"):
         compare._run(Config(), {0: tmp_path / "exp" / "seed-0"})
+
+
+@pytest.mark.slow
+def test_a_worker_that_was_idle_for_long_exits_and_is_replaced(monkeypatch):
+    monkeypatch.setattr(worker, "_IDLE_SECONDS", 0.1)
+    pids = []
+
+    def done(pid):
+        pids.append(pid)
+        wait_for(lambda: not psutil.pid_exists(pid))
+        return [job] if len(pids) == 1 else []
+
+    job = Job(config=Config(), order=(0,), work=os.getpid, done=done)
+    with Pool(2) as pool:
+        pool.run([job], 2)
+    assert len({*pids, os.getpid()}) == 3
 
 
 @pytest.mark.slow

@@ -136,6 +136,9 @@ def _death(message: str) -> CRWNError:
 class _Worker:
     """One process, started on demand and reused, so that the libraries are imported once."""
 
+    pipe: Connection
+    _executor: loky.ProcessPoolExecutor
+
     def __init__(self) -> None:
         self.is_busy = False
         self._serves: tuple[Command, dict[str, str]] | None = None
