@@ -1,10 +1,10 @@
-"""The names that a config may use. Each is entered where it is defined, so a new one is one file."""
+"""The registry of the names that a config may use. Each is entered where it is defined."""
 
 import functools
 import importlib
 import inspect
 import pkgutil
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable
 from typing import Any, TypeVar
 
 T = TypeVar("T", bound=Callable)
@@ -18,19 +18,13 @@ _HOMES = {
     "source": "data.sources",
 }
 _ENTRIES: dict[str, dict[str, Any]] = {kind: {} for kind in _HOMES}
-_FORMERLY: dict[Callable, Mapping[str, Any]] = {}
 
 
-def register(kind: str, name: str | None = None, *, formerly: Mapping[str, Any] = {}) -> Callable[[T], T]:
-    """Enter a class or a function under its own name, or under ``name``.
-
-    Args:
-        formerly: For each argument whose default changes what earlier releases did, the value that does not.
-    """
+def register(kind: str, name: str | None = None) -> Callable[[T], T]:
+    """Enter a class or a function under its own name, or under ``name``."""
 
     def enter(target: T) -> T:
         _ENTRIES[kind][name or target.__name__] = target
-        _FORMERLY[target] = formerly
         return target
 
     return enter
@@ -41,14 +35,13 @@ def registered(kind: str) -> dict[str, Any]:
     return dict(sorted(_ENTRIES[kind].items()))
 
 
-def with_former_values(target: Callable, stored: Mapping[str, Any], now: Iterable[str]) -> dict[str, Any]:
-    """``stored`` arguments of ``target``, and for each of ``now`` that they lack, what gives the old behaviour."""
-    former: dict[str, Any] = {}
+def defaults_of(target: Callable) -> dict[str, Any]:
+    """Return the default arguments of a function, or of a class and the bases to which it may pass them on."""
+    defaults: dict[str, Any] = {}
     for owner in reversed(target.__mro__) if inspect.isclass(target) else [target]:
         parameters = inspect.signature(owner.__init__ if inspect.isclass(owner) else owner).parameters
-        former |= {name: p.default for name, p in parameters.items() if p.default is not p.empty}
-        former |= _FORMERLY.get(owner, {})
-    return {**{name: former[name] for name in now if name in former}, **stored}
+        defaults |= {name: p.default for name, p in parameters.items() if p.default is not p.empty}
+    return defaults
 
 
 @functools.cache

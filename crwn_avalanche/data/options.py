@@ -18,8 +18,6 @@ ScenarioName = Literal["task", "domain", "class"]
 SCENARIOS = get_args(ScenarioName)
 DuplicatePolicy = Literal["refuse", "drop", "keep"]
 TABLE_OPTIONS = ("prefer_folders", "path_column", "label_column", "task_column", "split_column")
-# The values under which a run that was stored without these options reads its data as it did then.
-FORMER_OPTIONS = {"duplicates": "keep", "infer_splits": False, "check_names": False, "prefer_folders": True}
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

@@ -22,7 +22,6 @@ from crwn_avalanche.lit.datamodule import StreamDataModule
 from crwn_avalanche.lit.fit import Fit, check_trainer
 from crwn_avalanche.lit.internals import logged_steps
 from crwn_avalanche.lit.loader import Bookmark, Shard
-from crwn_avalanche.lit.older_checkpoints import upgraded_entry
 from crwn_avalanche.lit.scoring import EpochScores
 from crwn_avalanche.models.base import ContinualModel
 from crwn_avalanche.models.contexts.flynet import FlyNet
@@ -30,8 +29,8 @@ from crwn_avalanche.models.guard import Guard
 from crwn_avalanche.models.phases import start_training
 from crwn_avalanche.models.recipe import Recipe
 from crwn_avalanche.models.routing.router import as_router
-from crwn_avalanche.storage.ckpt_file import FORMAT_VERSION
 from crwn_avalanche.storage.files import check_version
+from crwn_avalanche.storage.migrations import FORMAT_VERSION, upgrade_lightning, upgrade_model
 from crwn_avalanche.storage.model import describe_model, order_tasks, rebuild_model
 from crwn_avalanche.training.features import FeatureCache, cached_origin
 
@@ -72,7 +71,7 @@ class CRWNModule(LightningModule):
         super().__init__()
         # A checkpoint gives both as dicts: with objects in it, it could not be loaded without unpickling.
         if isinstance(model, dict) and "class" in model:
-            model = rebuild_model(model)
+            model = rebuild_model(upgrade_model(model))
         model = FlyNet(seed=seed or 0) if model is None else model
         if not isinstance(model, ContinualModel):
             given = (
@@ -221,7 +220,7 @@ class CRWNModule(LightningModule):
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         check_version("this Lightning checkpoint", checkpoint["crwn"]["format_version"], FORMAT_VERSION)
-        stored, data, model = upgraded_entry(checkpoint), self._stream, self.model
+        stored, data, model = upgrade_lightning(checkpoint), self._stream, self.model
         if data and self._fit:
             data._return_to(stored["position"], stored["training"], stored["batches"])
         elif data and data._position is None and stored["position"]:
@@ -235,6 +234,8 @@ class CRWNModule(LightningModule):
         for label in set(model.task_labels) - set(stored["tasks"]):
             model._drop_task(label)
         model.metadata = stored["metadata"]
+        if model.backbone is not None:
+            model.backbone.restore(upgrade_model(checkpoint["hyper_parameters"]["model"])["network"])
         order_tasks(model, stored["tasks"])
         self._steps, self._rows = stored["steps"], stored["accuracy"]
 

@@ -16,7 +16,7 @@ from crwn_avalanche.lit.curves import Curves
 from crwn_avalanche.lit.datamodule import StreamDataModule
 from crwn_avalanche.lit.internals import continuing_a_run
 from crwn_avalanche.lit.module import CRWNModule
-from crwn_avalanche.lit.older_checkpoints import upgraded_entry
+from crwn_avalanche.storage.migrations import upgrade_lightning
 
 
 def fit_stream(
@@ -96,7 +96,7 @@ class _PartOfStream(Callback):
         self.scope, self.recipe_decides = scope, recipe_decides
 
     def on_load_checkpoint(self, trainer: Trainer, module: Any, checkpoint: dict[str, Any]) -> None:
-        trainer.should_stop = upgraded_entry(checkpoint)["stopped"]  # a task that ended early is over
+        trainer.should_stop = upgrade_lightning(checkpoint)["stopped"]  # a task that ended early is over
 
     def on_fit_start(self, trainer: Any, module: Any) -> None:
         if self.recipe_decides and module.recipe.steps and not trainer.fast_dev_run:

@@ -23,9 +23,9 @@ from torch import Tensor
 from crwn_avalanche._utils.errors import CRWNError
 from crwn_avalanche.storage.files import read_json, write_atomically, write_json
 from crwn_avalanche.storage.lock import checkpoint_folder
+from crwn_avalanche.storage.migrations import FORMAT_VERSION, upgrade_checkpoint, upgrade_tensors
 
 T = TypeVar("T")
-FORMAT_VERSION = 1
 _OWN_FILE = re.compile(r"journal-[0-9a-f]+\.jsonl|[0-9a-f]{32}\.safetensors")
 _UNFINISHED = re.compile(rf"\.(checkpoint\.json|{_OWN_FILE.pattern})\.partial")
 
@@ -39,6 +39,7 @@ class Checkpoint:
         self._journal = self.folder / f"journal-{uuid.uuid4().hex[:8]}.jsonl"
         self._length, self._digest = 0, hashlib.sha256()
         self._document: Any = None
+        self._version = FORMAT_VERSION  # of what is on disk
         self._known: dict[str, tuple[list, str]] = {}
         self._in_use: set[str] = set()
 
@@ -53,7 +54,7 @@ class Checkpoint:
     def is_foreign(self) -> bool:
         """Whether the folder holds a checkpoint other than the one this object last read or wrote."""
         return self.exists() and read_json(self._head, FORMAT_VERSION) != self._summary(
-            self._length, self._digest
+            self._length, self._digest, self._version
         )
 
     def read(self) -> dict[str, Any]:
@@ -73,8 +74,8 @@ class Checkpoint:
         for line in content.splitlines():
             for path, value in json.loads(line):
                 _assign(root, path, value)
-        self._document = root[0]
-        return json.loads(json.dumps(self._document))
+        self._document, self._version = root[0], int(head["format_version"])
+        return upgrade_checkpoint(json.loads(json.dumps(self._document)), self._version)
 
     def read_with(self, fetch: Callable[[dict[str, Any]], T]) -> tuple[dict[str, Any], T]:
         """Return the document and what ``fetch`` reads for it, both of one save, without taking the lock.
@@ -98,7 +99,7 @@ class Checkpoint:
         content = _read(path)
         if _name_of(content) != name:
             raise CRWNError(f"{path} is damaged: its content does not match the digest in its name")
-        return safetensors.torch.load(content)
+        return upgrade_tensors(safetensors.torch.load(content), self._version)
 
     def put(self, role: str, tensors: Mapping[str, Tensor]) -> str:
         """Store tensors unless they are stored already, and return the name to ``get`` them by."""
@@ -133,7 +134,8 @@ class Checkpoint:
             os.fsync(journal.fileno())
         digest = self._digest.copy()
         digest.update(line)
-        write_json(self._head, self._summary(self._length + len(line), digest))
+        write_json(self._head, self._summary(self._length + len(line), digest, FORMAT_VERSION))
+        self._version = FORMAT_VERSION
         self._length, self._digest, self._document = self._length + len(line), digest, document
         keep = {self._journal.name, *(f"{name}.safetensors" for name in self._in_use)}
         self._in_use = set()
@@ -142,9 +144,9 @@ class Checkpoint:
                 if _OWN_FILE.fullmatch(name) or _UNFINISHED.fullmatch(name):
                     (folder / name).unlink()
 
-    def _summary(self, length: int, digest: Any) -> dict[str, Any]:
+    def _summary(self, length: int, digest: Any, version: int) -> dict[str, Any]:
         journal = {"journal": self._journal.name, "bytes": length, "sha256": digest.hexdigest()}
-        return {"format_version": FORMAT_VERSION, **journal}
+        return {"format_version": version, **journal}
 
     def _tensor_file(self, name: str) -> Path:
         return self.folder / "tensors" / f"{name}.safetensors"

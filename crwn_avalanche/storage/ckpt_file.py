@@ -9,8 +9,7 @@ from torch import Tensor
 
 from crwn_avalanche._utils.errors import CRWNError
 from crwn_avalanche.storage.files import check_version
-
-FORMAT_VERSION = 1
+from crwn_avalanche.storage.migrations import FORMAT_VERSION, upgrade_model
 
 
 def read_ckpt(path: Path) -> tuple[dict[str, Any], dict[str, Tensor]]:
@@ -36,4 +35,4 @@ def read_ckpt(path: Path) -> tuple[dict[str, Any], dict[str, Tensor]]:
         for key, tensor in content["state_dict"].items()
         if key.startswith("model.")
     }
-    return {**content["hyper_parameters"]["model"], **content["crwn"]}, state
+    return {**upgrade_model(content["hyper_parameters"]["model"]), **content["crwn"]}, state

@@ -1,6 +1,5 @@
 """Saving and loading a model."""
 
-import inspect
 import json
 from collections.abc import Iterator
 from pathlib import Path
@@ -11,9 +10,9 @@ from torch import Tensor, nn
 
 from crwn_avalanche._utils.errors import CRWNError
 from crwn_avalanche._utils.paths import user_path
-from crwn_avalanche._utils.registry import registered, with_former_values
+from crwn_avalanche._utils.registry import registered
 from crwn_avalanche._utils.seeding import seeded
-from crwn_avalanche.data.digests import UNLABELLED, KnownImages
+from crwn_avalanche.data.digests import KnownImages
 from crwn_avalanche.features.backbones import rebuilding
 from crwn_avalanche.models.adapters.base import NetworkModel
 from crwn_avalanche.models.base import ContinualModel
@@ -92,8 +91,8 @@ def describe_model(model: ContinualModel) -> dict[str, Any]:
     """Return what ``rebuild_model`` needs, as JSON values."""
     arguments = {name: _plain(model, name, value) for name, value in model.arguments.items()}
     router = None if model.router is None else model.router.arguments
-    network = {} if model.backbone is None else {"network": model.backbone.describe()}
-    return {"class": _class_name(type(model)), "arguments": arguments, "router": router, **network}
+    network = None if model.backbone is None else model.backbone.describe()
+    return {"class": _class_name(type(model)), "arguments": arguments, "router": router, "network": network}
 
 
 def rebuild_model(description: dict[str, Any], backbone: nn.Module | None = None) -> ContinualModel:
@@ -106,8 +105,8 @@ def rebuild_model(description: dict[str, Any], backbone: nn.Module | None = None
             arguments[name] = backbone
     cls = _model_class(description["class"])
     try:
-        with rebuilding(description.get("network")), seeded(0):
-            model = cls(**with_former_values(cls, arguments, inspect.signature(cls.__init__).parameters))
+        with rebuilding(description["network"]), seeded(0):
+            model = cls(**arguments)
         if description["router"] is not None:
             model.router = Router(**description["router"])
     except TypeError as error:
@@ -116,7 +115,7 @@ def rebuild_model(description: dict[str, Any], backbone: nn.Module | None = None
             "wrote it, upgrade crwn-avalanche."
         ) from error
     if model.backbone is not None:
-        model.backbone.restore(description.get("network"))
+        model.backbone.restore(description["network"])
     return model
 
 
@@ -150,14 +149,7 @@ def restore_model(model: ContinualModel, stored: dict[str, Any], checkpoint: Che
 
 def _tensors(stored: dict[str, Any], checkpoint: Checkpoint) -> tuple[dict[str, Tensor], KnownImages]:
     state = {key: tensor for name in stored["files"].values() for key, tensor in checkpoint.get(name).items()}
-    return state, KnownImages(
-        **_with_labels(checkpoint.get(stored["images"]))
-    ) if "images" in stored else KnownImages()
-
-
-def _with_labels(images: dict[str, Tensor]) -> dict[str, Tensor]:
-    """Upgrade the digests of the second release, which kept no labels."""
-    return {"labels": torch.full_like(images["digests"], UNLABELLED, dtype=torch.int32), **images}
+    return state, KnownImages(**checkpoint.get(stored["images"])) if "images" in stored else KnownImages()
 
 
 def _fill(model: ContinualModel, stored: dict[str, Any], state: dict[str, Tensor], source: Path) -> None:
@@ -165,7 +157,7 @@ def _fill(model: ContinualModel, stored: dict[str, Any], state: dict[str, Tensor
         model._drop_task(label)
     model.metadata = stored["metadata"]
     if model.backbone is not None:
-        model.backbone.restore(stored.get("network"))
+        model.backbone.restore(stored["network"])
     try:
         model.load_state_dict(state)
     except RuntimeError as error:

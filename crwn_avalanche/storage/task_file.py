@@ -24,9 +24,9 @@ from crwn_avalanche.models.catalog import Task
 from crwn_avalanche.models.phases import evaluating
 from crwn_avalanche.models.routing.router import Router
 from crwn_avalanche.storage.files import check_version
+from crwn_avalanche.storage.migrations import FORMAT_VERSION, upgrade_task
 from crwn_avalanche.storage.new_file import write_new
 
-FORMAT_VERSION = 1
 _HEADER = "crwn-task"
 _FRESH = "Load it into a model that has no task yet, which takes on the task's settings."
 
@@ -208,12 +208,7 @@ def _read(path: Path) -> tuple[dict[str, Any], dict[str, Tensor]]:
     check_version(path, version, FORMAT_VERSION)
     if about.pop("sha256", None) != tensors_digest(tensors, about):
         raise CRWNError(f"{path} is damaged: its content does not match its digest")
-    return _upgraded(about), tensors
-
-
-def _upgraded(about: dict[str, Any]) -> dict[str, Any]:
-    """Add the keys that earlier releases did not write."""
-    return {"scenario": None, "network": None, "signatures": None, **about}
+    return upgrade_task(about), tensors
 
 
 def _other_weights(model: ContinualModel, about: dict[str, Any], path: Path) -> CRWNError:

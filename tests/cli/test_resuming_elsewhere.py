@@ -7,9 +7,6 @@ import pytest
 import yaml
 from support import results_of
 
-from crwn_avalanche import FlyNet
-from crwn_avalanche._utils import registry
-
 
 def edit_stored(change):
     config = yaml.safe_load(Path("r/config.yaml").read_text())
@@ -48,9 +45,9 @@ def test_a_key_that_a_stored_config_lacks_has_its_default(crwn):
 
 
 @pytest.mark.parametrize("config", [[], ["exp.yaml"]])
-def test_a_run_keeps_the_former_value_of_a_new_key(crwn, monkeypatch, config):
+def test_a_run_keeps_a_default_that_has_changed_since(crwn, config):
     crwn("run", "exp.yaml", "--out", "r", "--tasks", 1, "--model.encoder", "gaussian")
     edit_stored(lambda stored: stored["model"].pop("encoder"))
-    monkeypatch.setitem(registry._FORMERLY, FlyNet, {"encoder": "gaussian"})
+    edit_stored(lambda stored: stored.update(kept_defaults={"model.encoder": "gaussian"}))
     assert crwn("run", *config, "--out", "r", "--resume", "--tasks", 2)[0] == 0
     assert "encoder: gaussian" in Path("r/config.yaml").read_text()

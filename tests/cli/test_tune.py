@@ -182,7 +182,7 @@ def test_a_folder_keeps_its_search_and_the_users_files(crwn, config):
     assert "best.yaml is in the way" in crwn(*words, "--overwrite")[1]
     assert (Path("s/search.json").read_text(), Path("s/best.yaml").read_text()) == (before, "mine")
     for old, new, cause in [
-        ('"format_version": 1', '"format_version": 2', "upgrade"),
+        ('"format_version": 2', '"format_version": 99', "upgrade"),
         ("complete", "x", "damaged"),
     ]:
         Path("s/search.json").write_text(before.replace(old, new))

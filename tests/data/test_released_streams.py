@@ -12,8 +12,7 @@ from support import results_of
 
 import crwn_avalanche as crwn
 from crwn_avalanche.cli import main
-from crwn_avalanche.data.options import FORMER_OPTIONS
-from crwn_avalanche.experiments.config.config import read_config
+from crwn_avalanche.experiments.config.config import read_stored_config
 from crwn_avalanche.experiments.config.sections import complete
 from crwn_avalanche.experiments.run.build import build_benchmark
 
@@ -112,6 +111,7 @@ def row(number, label):
 
 
 # Data that is now split otherwise, or refused.
+FORMER_OPTIONS = {"duplicates": "keep", "infer_splits": False, "check_names": False, "prefer_folders": True}
 REREAD = {
     "copies": lambda root: write(root, "{1}/{0}.ppm".format),
     "copies in test": lambda root: write(root, lambda n, c: f"{'train' if n < 12 else 'test'}/{c}/{n}.ppm"),
@@ -139,8 +139,8 @@ RECORDED_REREAD = {
 @pytest.mark.parametrize("name", REREAD)
 def test_a_stored_config_without_the_newer_options_gives_the_stream_that_it_began_with(name, tmp_path):
     data = {"name": "FolderTasks", "path": str(REREAD[name](tmp_path)), "validation_size": 0.2}
-    (tmp_path / "config.yaml").write_text(json.dumps({"data": data}))
-    config = read_config(tmp_path / "config.yaml")
+    (tmp_path / "config.yaml").write_text(json.dumps({"format_version": 1, "data": data}))
+    config = read_stored_config(tmp_path)
     assert summary(build_benchmark(complete(config, stored=config)).data) == RECORDED_REREAD[name]
     with contextlib.suppress(crwn.CRWNError):
         assert summary(build_benchmark(complete(config)).data) != RECORDED_REREAD[name]
@@ -158,6 +158,6 @@ def test_a_run_that_was_stored_without_the_newer_options_resumes_again_and_again
     lines = (part / "config.yaml").read_text().splitlines()
     older = [line for line in lines if line.strip().partition(":")[0] not in FORMER_OPTIONS]
     assert len(older) == len(lines) - len(FORMER_OPTIONS)
-    (part / "config.yaml").write_text("\n".join(older))
+    (part / "config.yaml").write_text("\n".join(older).replace("format_version: 2", "format_version: 1"))
     assert run(part, "--resume", "--tasks=2") == run(part, "--resume") == 0
     assert results_of(part, timings=False) == results_of(whole, timings=False)

@@ -189,7 +189,7 @@ def test_flags_take_their_keys_types(tmp_path):
         ("recipe: [1]", "recipe must be lines of"),
         ("tasks: 0", "tasks must be a whole number of at least 1"),
         ("evaluate: some", "all, seen, current"),
-        ("format_version: 2", "newer"),
+        ("format_version: 99", "newer"),
         ("seed: [", "not valid YAML: line 1"),
         ("seed: !!python/object/apply:len [[]]", "not valid YAML"),
         (b"name: \xe9", "not UTF-8"),

@@ -7,7 +7,8 @@ import pytest
 
 from crwn_avalanche.experiments.compare.comparison import summarize, write_comparison
 from crwn_avalanche.experiments.compare.tables import table_cells, table_notes, write_tables
-from crwn_avalanche.experiments.run.results import read_results, write_results
+from crwn_avalanche.experiments.run.results import read_results
+from crwn_avalanche.storage.files import write_json
 
 BUDGET = {"steps": None, "epochs": 5, "batch_size": 10, "total_steps": 100, "total_examples": 1000}
 CONDITIONS = {
@@ -29,7 +30,7 @@ def tabulate(folder, *runs):
         results = {"name": name, "seed": seed, "complete": True, "strategy": "S", "model": "M"}
         results |= {"mean_accuracy": accuracy, "accuracy_matrix": [[accuracy]], "task_names": ["t"]}
         data = {"name": "D", "fingerprint": f"f{seed}", "tasks": 1, "split": "test"}
-        write_results(place, {**results, "data": data, **newer})
+        write_json(place / "results.json", {"format_version": 1, **results, "data": data, **newer})
     write_comparison(folder, entries)
     rows = summarize(folder)
     write_tables(folder, rows)

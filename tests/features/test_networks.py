@@ -85,6 +85,8 @@ def test_a_model_of_format_1_keeps_its_plain_bilinear_stretch(tmp_path, monkeypa
     for part, name in document["model"]["files"].items():
         checkpoint.put(part, checkpoint.get(name))
     checkpoint.commit(document)
+    head = tmp_path / "old/checkpoint/checkpoint.json"
+    head.write_text(json.dumps({**json.loads(head.read_text()), "format_version": 1}))
     stretched = (F.interpolate(X, 160, mode="bilinear") - 0.5) / 0.5
     expected = network.forward_head(network.forward_features(stretched), pre_logits=True)
     torch.testing.assert_close(crwn.load(tmp_path / "old").encode(X), expected, atol=1e-5, rtol=1e-4)
@@ -122,12 +124,14 @@ def test_bad_options_are_named(tmp_path, options, message):
 def test_a_task_file_without_a_record_of_the_view_gets_the_plain_stretch(tmp_path):
     timm_folder(tmp_path / "net")
     old, fresh = (crwn.FlyNet((3, 40, 60), 2, units=20, backbone=str(tmp_path / "net")) for _ in range(2))
-    old.backbone.restore(None)
+    stretch = {"interpolation": "bilinear", "crop": None, "antialias": False}
+    old.backbone.restore({"view": stretch, "precision": "float32"})
     old.add_task(0)
     crwn.save_task(old, 0, path := tmp_path / "task")
     with safetensors.safe_open(path, "pt") as file:
         about, tensors = json.loads(file.metadata()["crwn-task"]), safetensors.torch.load(path.read_bytes())
     del about["network"], about["scenario"], about["sha256"]
+    about["format_version"] = 1
     header = json.dumps({**about, "sha256": tensors_digest(tensors, about)})
     safetensors.torch.save_file(tensors, tmp_path / "old", {"crwn-task": header})
     assert torch.equal(fresh(X, crwn.load_task(fresh, tmp_path / "old")), old(X, 0))
@@ -145,6 +149,6 @@ def test_a_stored_network_cannot_name_one_to_download(architecture, monkeypatch)
         "crwn_avalanche.features.backbones.from_transformers.library",
         lambda name: pytest.fail("it was built"),
     )
-    description = {"library": "transformers", "architecture": architecture}
+    description = {"library": "transformers", "architecture": architecture, "pooling": {}}
     with rebuilding(description), pytest.raises(CRWNError, match="would have to be downloaded"):
         open_network("any")

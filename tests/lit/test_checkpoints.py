@@ -64,7 +64,7 @@ def test_a_trainer_resumes_the_task_of_its_checkpoint(tmp_path, position, releas
     file = tmp_path / "epoch=0.ckpt"
     if released:
         content = torch.load(file)
-        content["crwn"] = {key: content["crwn"][key] for key in ("format_version", "tasks", "metadata")}
+        content["crwn"] = {"format_version": 1} | {key: content["crwn"][key] for key in ("tasks", "metadata")}
         torch.save(content, file)
     resumed, data = small_module(), StreamDataModule(blobs(), position=position)
     Trainer(max_epochs=3, **BARE).fit(resumed, data, ckpt_path=file)
@@ -132,7 +132,7 @@ def test_load_opens_the_released_checkpoint():
     [
         (lambda content: {**content, "callbacks": Path("an object")}, "holds Python objects"),
         (lambda content: {"state_dict": {}}, "not the checkpoint of a CRWNModule"),
-        (lambda content: {**content, "crwn": {"format_version": 2}}, "upgrade"),
+        (lambda content: {**content, "crwn": {"format_version": 99}}, "upgrade"),
         (lambda content: {**content, "hyper_parameters": {}}, "damaged"),
         (lambda content: {**content, "state_dict": {}}, "do not fit"),
     ],

@@ -57,7 +57,7 @@ def test_it_learns_what_the_strategy_learns_and_keeps_it_in_a_checkpoint(few_roo
     assert [scores["test/accuracy/task_000"], scores["test/accuracy/task_001"]] == pytest.approx(expected)
 
     trainer.save_checkpoint(tmp_path / "last.ckpt")
-    assert torch.load(tmp_path / "last.ckpt", weights_only=True)["crwn"]["format_version"] == 1
+    assert torch.load(tmp_path / "last.ckpt", weights_only=True)["crwn"]["format_version"] == 2
     loaded = CRWNModule.load_from_checkpoint(tmp_path / "last.ckpt")
     assert same_state(loaded.model, module.model)
     assert (loaded.recipe, loaded.model.metadata["task_names"]) == (recipe, {"0": "0°", "1": "45°"})

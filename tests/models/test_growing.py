@@ -8,7 +8,7 @@ import torch
 from support import same_state
 
 import crwn_avalanche as crwn
-from crwn_avalanche.experiments.config.config import read_config
+from crwn_avalanche.experiments.config.config import read_stored_config
 from crwn_avalanche.experiments.config.sections import complete
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
@@ -122,11 +122,13 @@ def test_a_model_stored_without_a_sample_keeps_its_choices_until_it_has_one(name
 
 def test_a_stored_run_goes_on_with_the_defaults_that_it_began_with(tmp_path):
     def config(model):
-        (file := tmp_path / "config.yaml").write_text(f"strategy: ClosedForm\nmodel: {model}")
-        return read_config(file)
+        (file := tmp_path / "config.yaml").write_text(
+            f"format_version: 1\nstrategy: ClosedForm\nmodel: {model}"
+        )
+        return read_stored_config(file.parent)
 
     stored = config("{name: ClosedFormNet, encoder: pooled, ridge: 30.0}")
-    for given in (stored, config("ClosedFormNet")):
+    for given in (stored, config("{name: ClosedFormNet}")):
         model = complete(given, stored).model
         assert [model[key] for key in ("encoder", "ridge", "balance")] == ["pooled", 30.0, 0.0]
     assert complete(stored).model["balance"] == 0.5

@@ -4,7 +4,6 @@ import pytest
 from support import blobs, same_state
 
 from crwn_avalanche import CRWN, CRWNError, FlyNet, load
-from crwn_avalanche._utils import registry
 from crwn_avalanche.storage.checkpoint import Checkpoint
 
 
@@ -29,13 +28,6 @@ def test_an_argument_that_a_run_lacks_counts_as_its_default(tmp_path):
     assert resumed.resume(tmp_path) == 1 and same_state(resumed.model, model)
     with pytest.raises(CRWNError, match="expansion was 10 and is now 2"):
         CRWN(model=FlyNet(12, 6, expansion=2), train_steps=2, evaluator=None).resume(tmp_path)
-
-
-def test_or_as_the_value_that_is_declared_for_the_old_behaviour(tmp_path, monkeypatch):
-    model = stored_without(tmp_path, lambda arguments: arguments.pop("expansion"), expansion=2)
-    monkeypatch.setitem(registry._FORMERLY, FlyNet, {"expansion": 2})
-    assert same_state(load(tmp_path), model)
-    assert CRWN(model=FlyNet(12, 6, expansion=2), train_steps=2, evaluator=None).resume(tmp_path) == 1
 
 
 @pytest.mark.parametrize(

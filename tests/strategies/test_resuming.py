@@ -162,8 +162,8 @@ def test_a_damaged_checkpoint_is_refused_by_name(tmp_path, pattern, damage):
 
 def test_a_newer_format_is_refused(tmp_path):
     build().save(tmp_path)
-    (tmp_path / "checkpoint" / "checkpoint.json").write_text('{"format_version": 2}')
-    with pytest.raises(CRWNError, match=r"checkpoint\.json has format 2.*upgrade"):
+    (tmp_path / "checkpoint" / "checkpoint.json").write_text('{"format_version": 99}')
+    with pytest.raises(CRWNError, match=r"checkpoint\.json has format 99.*upgrade"):
         load(tmp_path)
 
 

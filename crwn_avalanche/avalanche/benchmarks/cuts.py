@@ -10,7 +10,7 @@ from crwn_avalanche._utils.errors import CRWNError
 from crwn_avalanche._utils.registry import register
 from crwn_avalanche.avalanche.benchmarks.stream import Benchmark
 from crwn_avalanche.data.assembly import build_stream
-from crwn_avalanche.data.options import FORMER_OPTIONS, Options, takes_options
+from crwn_avalanche.data.options import Options, takes_options
 from crwn_avalanche.data.sources import SplitsByTask, read_source
 from crwn_avalanche.data.sources.named import name_of
 from crwn_avalanche.data.splitters import Splitter
@@ -19,7 +19,7 @@ from crwn_avalanche.data.splitters.permutation import permuted
 from crwn_avalanche.data.splitters.rotation import angles_of, rotated
 
 
-@register("benchmark", formerly=FORMER_OPTIONS)
+@register("benchmark")
 @takes_options()
 def SplitClasses(
     source: Path | str | Any,
@@ -74,7 +74,7 @@ def SplitClasses(
     return Benchmark(build_stream(f"Split {name_of(source)}", tasks, options, splitter, lazy=lazy))
 
 
-@register("benchmark", formerly=FORMER_OPTIONS)
+@register("benchmark")
 @takes_options()
 def RotatedTasks(
     source: Path | str | Any,
@@ -95,7 +95,7 @@ def RotatedTasks(
     return _cut("Rotated", source, options, partial(rotated, angles=angles_of(n_experiences, step, angles)))
 
 
-@register("benchmark", formerly=FORMER_OPTIONS)
+@register("benchmark")
 @takes_options()
 def PermutedTasks(source: Path | str | Any, n_experiences: int = 10, *, options: Options) -> Benchmark:
     """Make a task for each permutation of any images or vectors, as ``PermutedMNIST`` does.

@@ -7,14 +7,14 @@ from crwn_avalanche._utils.errors import CRWNError, check_int
 from crwn_avalanche._utils.registry import register
 from crwn_avalanche.avalanche.benchmarks.stream import Benchmark
 from crwn_avalanche.data.mnist import MNIST
-from crwn_avalanche.data.options import FORMER_OPTIONS, takes_options
+from crwn_avalanche.data.options import takes_options
 from crwn_avalanche.data.splitters.augment import AUGMENTATIONS, augmented
 from crwn_avalanche.data.splitters.classes import by_class
 from crwn_avalanche.data.splitters.permutation import permuted
 from crwn_avalanche.data.splitters.rotation import angles_of, rotated
 
 
-@register("benchmark", formerly=FORMER_OPTIONS)
+@register("benchmark")
 @takes_options()
 def RotationMNIST(
     n_experiences: int | None = None,
@@ -38,7 +38,7 @@ def RotationMNIST(
     return Benchmark(mnist.stream("RotationMNIST", splitter))
 
 
-@register("benchmark", formerly=FORMER_OPTIONS)
+@register("benchmark")
 @takes_options()
 def AugmentMNIST(n_experiences: int = 8, *, mnist: MNIST) -> Benchmark:
     """Make eight tasks of MNIST: original, two flips, blur, perspective, erasing, invert and crop.
@@ -53,7 +53,7 @@ def AugmentMNIST(n_experiences: int = 8, *, mnist: MNIST) -> Benchmark:
     return Benchmark(mnist.stream("AugmentMNIST", augmented, settings=mnist.seed).first(n_experiences))
 
 
-@register("benchmark", formerly=FORMER_OPTIONS)
+@register("benchmark")
 @takes_options()
 def SplitDigits(
     n_experiences: int = 5, *, class_order: Sequence[int] | None = None, mnist: MNIST
@@ -70,7 +70,7 @@ def SplitDigits(
     return Benchmark(mnist.stream("SplitDigits", splitter, settings, return_task_id=mnist.scenario == "task"))
 
 
-@register("benchmark", formerly=FORMER_OPTIONS)
+@register("benchmark")
 @takes_options()
 def PermutedMNIST(n_experiences: int = 10, *, mnist: MNIST) -> Benchmark:
     """Make Permuted MNIST: every task, the first too, shuffles the pixels in a way of its own.

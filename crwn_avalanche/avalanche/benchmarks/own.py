@@ -8,7 +8,7 @@ from crwn_avalanche._utils.registry import register
 from crwn_avalanche.avalanche.benchmarks.stream import Benchmark
 from crwn_avalanche.data.assembly import build_stream
 from crwn_avalanche.data.images import existing
-from crwn_avalanche.data.options import FORMER_OPTIONS, TABLE_OPTIONS, Options, takes_options
+from crwn_avalanche.data.options import TABLE_OPTIONS, Options, takes_options
 from crwn_avalanche.data.sources import read_source
 from crwn_avalanche.data.sources.arrays import read_datasets
 from crwn_avalanche.data.sources.folders import read_folder
@@ -20,7 +20,7 @@ from crwn_avalanche.data.splitters.transformed import named_transforms, transfor
 _OF_NAMED_DATA = ("dataset_root", "download")
 
 
-@register("benchmark", formerly=FORMER_OPTIONS)
+@register("benchmark")
 @takes_options("test", "channels_last", "max_value", *_OF_NAMED_DATA)
 def FolderTasks(path: Path | str, *, options: Options) -> Benchmark:
     """Read tasks from ``path/task/class/image``, with or without ``train`` and ``test`` folders.
@@ -33,7 +33,7 @@ def FolderTasks(path: Path | str, *, options: Options) -> Benchmark:
     return Benchmark(build_stream(name_of(path), read(path, options), options))
 
 
-@register("benchmark", formerly=FORMER_OPTIONS)
+@register("benchmark")
 @takes_options("test", *_OF_NAMED_DATA, *TABLE_OPTIONS)
 def NpzTasks(path: Path | str, *, options: Options) -> Benchmark:
     """Read tasks from a folder with an ``.npz`` file for each, or from one file with an array of tasks.
@@ -64,7 +64,7 @@ def DatasetTasks(train: Any, test: Any = None, *, options: Options) -> Benchmark
     return Benchmark(build_stream("DatasetTasks", read_datasets(train, test, options), options))
 
 
-@register("benchmark", formerly=FORMER_OPTIONS)
+@register("benchmark")
 @takes_options("task_order", *_OF_NAMED_DATA)
 def TransformTasks(
     base: Path | Any, transforms: dict[str | int, Any] | list[Any], *, options: Options

@@ -17,14 +17,13 @@ from torch import Tensor
 from torch.utils.tensorboard import SummaryWriter
 
 from crwn_avalanche._utils.errors import CRWNError, differences, warn
-from crwn_avalanche._utils.registry import with_former_values
+from crwn_avalanche._utils.registry import defaults_of
 from crwn_avalanche.avalanche.plugins import is_avalanches_method, is_observer
 from crwn_avalanche.avalanche.saved_datasets import (
     dataset_bytes,
     dataset_to_tensors,
     tensors_to_dataset,
 )
-from crwn_avalanche.avalanche.strategies.older_checkpoints import upgraded
 from crwn_avalanche.avalanche.strategies.online import OnlineTask
 from crwn_avalanche.avalanche.strategies.progress import Progress
 from crwn_avalanche.models.base import ContinualModel
@@ -76,7 +75,7 @@ class Saver:
         document = checkpoint.read()
         if "state" not in document:
             raise CRWNError(f"{checkpoint.folder} holds a model alone: give load(folder) to a new strategy")
-        _check_resumable(strategy, document := upgraded(document), checkpoint.folder)
+        _check_resumable(strategy, document, checkpoint.folder)
         restore_model(strategy.model, document["model"], checkpoint)
         codec, current = _codec(strategy, checkpoint), self._state(Progress())
         state = {
@@ -142,23 +141,23 @@ def _check_resumable(strategy: Any, document: dict[str, Any], folder: Path) -> N
         if is_avalanches_method(owners.get(re.split(r"[.\[]| \(", path)[0])):
             raise CRWNError(f"{folder} cannot be resumed, since it lacks state that training needs: {path}")
     then, now = document["settings"], _settings(strategy)
-    if changed := differences(_comparable(then, now, strategy), _comparable(now, then, strategy)):
+    if changed := differences(_comparable(then, strategy), _comparable(now, strategy)):
         raise CRWNError(f"{folder} was saved with other settings: {'; '.join(changed)}")
 
 
-def _comparable(settings: dict[str, Any], other: dict[str, Any], strategy: Any) -> dict[str, Any]:
-    """Add every argument that only the ``other`` settings have, with the value of the old behaviour."""
+def _comparable(settings: dict[str, Any], strategy: Any) -> dict[str, Any]:
+    """Return the settings with every default written out, so that an argument that was added since is no change."""
     model: dict[str, Any] = {**settings["model"], "network": None}  # a stored model brings its own
-    arguments = with_former_values(type(strategy.model), model["arguments"], other["model"]["arguments"])
+    defaults = {
+        key: value
+        for key, value in defaults_of(type(strategy.model)).items()
+        if isinstance(value, int | float | str)
+    }
+    arguments = defaults | model["arguments"]
     # A backbone's folder may have moved, and its weights are in the checkpoint.
     model["arguments"] = {**arguments, "backbone": Path(str(arguments.get("backbone"))).name}
-    if model["router"] and other["model"]["router"]:
-        model["router"] = with_former_values(Router, model["router"], other["model"]["router"])
-    return {
-        **settings,
-        "model": model,
-        "recipe": with_former_values(Recipe, settings["recipe"], other["recipe"]),
-    }
+    model["router"] = model["router"] and defaults_of(Router) | model["router"]
+    return {**settings, "model": model, "recipe": defaults_of(Recipe) | settings["recipe"]}
 
 
 def _plugins(strategy: Any) -> dict[str, Any]:

@@ -23,8 +23,8 @@ from crwn_avalanche.experiments.config.signatures import parameters_of
 from crwn_avalanche.experiments.config.space import read_space
 from crwn_avalanche.experiments.config.yaml_file import dump_yaml, read_yaml
 from crwn_avalanche.storage.files import check_version, write_atomically
+from crwn_avalanche.storage.migrations import FORMAT_VERSION, upgrade_config
 
-FORMAT_VERSION = 1
 # Keys that people expect at the top.
 _MISPLACED = {
     **{key: f"recipe.{key}" for key in ("epochs", "steps", "lr", "batch_size", "optimizer")},
@@ -33,6 +33,7 @@ _MISPLACED = {
     "encoder": "model.encoder",
 }
 
+_OPTIONAL = ("search", "kept_defaults")  # stored only if they hold something
 _PACKAGE = Path(__file__).parents[2]
 # Inside the package once it is installed, beside it in a checkout.
 SHIPPED = _PACKAGE / "configs" if (_PACKAGE / "configs").is_dir() else _PACKAGE.parent / "configs"
@@ -45,6 +46,8 @@ class Config:
     A key that a stored config lacks takes its default here, so a new key's default must change nothing.
 
     Attributes:
+        kept_defaults: By dotted key, the defaults that a run began with and that have changed since. They
+            count only when that run is continued.
         folder: Not a key. Where relative paths start from.
         leftovers: Not a key. The dotted keys that the file meant for a class which a flag has replaced.
     """
@@ -71,6 +74,7 @@ class Config:
     report: bool = True
     published: float | None = None
     published_deviation: float | None = None
+    kept_defaults: dict[str, Any] = dataclasses.field(default_factory=dict)
     folder: Path = dataclasses.field(default_factory=Path.cwd)
     leftovers: tuple[str, ...] = ()
 
@@ -91,7 +95,7 @@ class Config:
     def flat(self) -> dict[str, Any]:
         """Return every value under its dotted key, but for the search space, which is nothing to a run."""
         inner = {f"{name}.{key}": value for name in SECTIONS for key, value in getattr(self, name).items()}
-        return {key: getattr(self, key) for key in KEYS if key not in (*SECTIONS, "search")} | inner
+        return {key: getattr(self, key) for key in KEYS if key not in (*SECTIONS, *_OPTIONAL)} | inner
 
 
 KEYS = {
@@ -146,6 +150,12 @@ def read_config(path: Path, overrides: Mapping[str, str] | None = None) -> Confi
     return Config(**checked(values, KEYS, "", folder), folder=folder, leftovers=leftovers)
 
 
+def read_stored_config(folder: Path) -> Config:
+    """Read the config of a run that is to be continued or shown."""
+    config = read_config(folder / "config.yaml")
+    return Config(**upgrade_config(vars(config)))
+
+
 def value_of(config: Config, key: str) -> Any:
     """Return what a dotted key holds, or None. A number in the key is a place in a list."""
     value: Any = vars(config)
@@ -195,4 +205,6 @@ def config_text(config: Config, folder: Path) -> str:
             return [stored(item) for item in value]
         return {key: stored(item) for key, item in value.items()} if isinstance(value, dict) else value
 
-    return dump_yaml({key: stored(getattr(config, key)) for key in KEYS if key != "search" or config.search})
+    return dump_yaml(
+        {key: stored(getattr(config, key)) for key in KEYS if key not in _OPTIONAL or getattr(config, key)}
+    )

@@ -5,7 +5,7 @@ import inspect
 from typing import Any
 
 from crwn_avalanche._utils.errors import CRWNError
-from crwn_avalanche._utils.registry import with_former_values
+from crwn_avalanche._utils.registry import defaults_of
 from crwn_avalanche.avalanche.strategies.base import ContinualStrategy
 from crwn_avalanche.experiments.config.arguments import checked
 from crwn_avalanche.experiments.config.config import SECTIONS, Config
@@ -14,6 +14,7 @@ from crwn_avalanche.experiments.config.own_code import code_digest
 from crwn_avalanche.experiments.config.signatures import parameters_of
 from crwn_avalanche.features.backbones import input_side
 from crwn_avalanche.models.recipe import Recipe
+from crwn_avalanche.storage.migrations import FORMAT_VERSION
 
 # Keys of the section `strategy` that need not be in the signature of its class.
 _OF_ANY_STRATEGY, _OF_OUR_STRATEGIES = ("eval_mb_size", "plugins"), ("router", "extend_tasks")
@@ -31,7 +32,7 @@ def complete(config: Config, stored: Config | None = None) -> Config:
     """Return the config with its sections checked and every default written out, so that no later default matters.
 
     Args:
-        stored: The config of the run to continue. What that lacks has, by default, its former value.
+        stored: The config of the run to continue. It keeps the defaults that it began with.
     """
     strategy = complete_section(config, "strategy", "CRWN", stored)
     if strategy["plugins"]:
@@ -45,9 +46,9 @@ def complete(config: Config, stored: Config | None = None) -> Config:
     if "min_size" in data:
         data |= _image_sizes(model, data, config.data, stored)
     recipe = checked(config.recipe, parameters_of(Recipe), "recipe.", config.folder)
-    if stored:
-        recipe = former_values(Recipe, stored.recipe) | recipe
-    return dataclasses.replace(config, strategy=strategy, model=model, data=data, recipe=recipe)
+    sections: dict[str, Any] = {"strategy": strategy, "model": model, "data": data, "recipe": recipe}
+    kept = stored.kept_defaults if stored else {}
+    return dataclasses.replace(config, **sections, format_version=FORMAT_VERSION, kept_defaults=kept)
 
 
 def _image_sizes(
@@ -69,18 +70,18 @@ def _image_sizes(
 
 def complete_section(config: Config, section: str, default: str, stored: Config | None) -> dict[str, Any]:
     given = {"name": default, **getattr(config, section)}
-    return _completed(section, section, given, config, getattr(stored, section, {}))
+    return _completed(section, section, given, config, stored)
 
 
 def _plugin(entry: Any, number: int, config: Config) -> dict[str, Any]:
     given, where = {"name": entry} if isinstance(entry, str) else entry, f"strategy.plugins[{number}]"
     if not isinstance(given, dict) or "name" not in given:
         raise CRWNError(f"{where} must have a name, as in {{name: ReplayPlugin, mem_size: 200}}")
-    return _completed("plugin", where, given, config, {})
+    return _completed("plugin", where, given, config, None)
 
 
 def _completed(
-    section: str, where: str, given: dict[str, Any], config: Config, stored: dict[str, Any]
+    section: str, where: str, given: dict[str, Any], config: Config, stored: Config | None
 ) -> dict[str, Any]:
     name = str(given["name"])
     target = find(section, name, config.folder, where)
@@ -94,12 +95,12 @@ def _completed(
     dropped = [key for key in given if key not in parameters and f"{where}.{key}" in config.leftovers]
     given = {key: value for key, value in given.items() if key not in ("name", *dropped)}
     values = {key: p.default for key, p in parameters.items() if isinstance(p.default, _PLAIN)}
-    if stored.get("name") == name:
-        values |= {key: value for key, value in former_values(target, stored).items() if key in values}
     given = checked(given, parameters, f"{where}.", config.folder, name)
     dependent = target.dependent_defaults(given) if section == "model" else {}
-    if stored.get("name") == name:  # a run goes on with the defaults that it began with
-        dependent = {key: stored.get(key, values.get(key)) for key in dependent}
+    if stored and (before := getattr(stored, section)).get("name") == name:
+        # A run goes on with the defaults that it began with.
+        values = {key: stored.kept_defaults.get(f"{section}.{key}", value) for key, value in values.items()}
+        dependent = {key: before.get(key, values.get(key)) for key in dependent}
     values |= given | dependent
     for key, parameter in parameters.items():
         if key not in values and parameter.default is inspect.Parameter.empty:
@@ -107,25 +108,14 @@ def _completed(
     return {"name": name, **values}
 
 
-def former_values(target: Any, stored: dict[str, Any]) -> dict[str, Any]:
-    """Return, for each argument that a stored section lacks, the value that gives the behaviour it had then."""
-    parameters = parameters_of(target)
-    return {
-        key: value
-        for key, value in with_former_values(target, {}, parameters).items()
-        # Resuming writes a former value into the stored config, and it must hold for the next resuming too.
-        if isinstance(value, _PLAIN)
-        and (key not in stored or stored[key] == value != parameters[key].default)
-    }
-
-
-def former_keys(config: Config, stored: dict[str, Any]) -> dict[str, Any]:
-    """Return ``former_values`` by dotted key, for all sections of a complete config and a ``stored`` flat one."""
+def default_keys(config: Config) -> dict[str, Any]:
+    """Return the defaults of a complete config's sections by dotted key. A stored config may lack newer keys."""
     found: dict[str, Any] = {}
     for section in SECTIONS:
         target = Recipe if section == "recipe" else named(section, getattr(config, section))[0]
-        found |= {f"{section}.{key}": value for key, value in former_values(target, {}).items()}
-    return {key: value for key, value in found.items() if key not in stored}
+        defaults = defaults_of(target).items()
+        found |= {f"{section}.{key}": value for key, value in defaults if isinstance(value, _PLAIN)}
+    return found
 
 
 def own_code(config: Config) -> dict[str, str]:

@@ -8,7 +8,7 @@ import numpy as np
 
 from crwn_avalanche._utils.errors import CRWNError, NotApplicable
 from crwn_avalanche.data.tasks import TaskStream
-from crwn_avalanche.experiments.config.config import read_config
+from crwn_avalanche.experiments.config.config import read_stored_config
 from crwn_avalanche.experiments.run.results import learned_from, read_results
 from crwn_avalanche.models.base import ContinualModel
 from crwn_avalanche.storage.model import load
@@ -42,7 +42,7 @@ class StoredRun:
         return self._read[what]
 
     def _build_data(self) -> TaskStream:
-        config = read_config(self.folder / "config.yaml")
+        config = read_stored_config(self.folder)
         if "." in str(name := config.data.get("name")):  # the folder may be a stranger's
             raise CRWNError(f"it comes from {name}, and a report runs no code that a config names")
         # These bring in Avalanche, which takes seconds.

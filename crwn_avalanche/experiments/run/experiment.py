@@ -6,7 +6,7 @@ from pathlib import Path
 from crwn_avalanche._utils.errors import CRWNError, differences
 from crwn_avalanche.experiments.config import sections
 from crwn_avalanche.experiments.config.arguments import Location
-from crwn_avalanche.experiments.config.config import Config, read_config
+from crwn_avalanche.experiments.config.config import Config, read_stored_config
 from crwn_avalanche.experiments.run import build
 from crwn_avalanche.experiments.run.folder import run_name
 from crwn_avalanche.experiments.run.results import learned_from, read_results
@@ -33,7 +33,7 @@ class Experiment:
     """
 
     def __init__(self, config: Config, continues: Path | None = None) -> None:
-        stored = read_config(continues / "config.yaml") if continues and run_name(continues) else None
+        stored = read_stored_config(continues) if continues and run_name(continues) else None
         config = sections.complete(config, stored)
         self.benchmark = build.build_benchmark(config)
         self.model = build.build_untrained_model(config, self.benchmark)
@@ -47,8 +47,9 @@ class Experiment:
 
     def check_config(self, folder: Path, *free: str) -> None:
         """Refuse to continue another experiment. Paths are not compared: data is known by its digest."""
-        old, new = read_config(folder / "config.yaml").flat(), self.config.flat()
-        old |= {key: value for key, value in sections.former_keys(self.config, old).items() if key in new}
+        stored, new = read_stored_config(folder), self.config.flat()
+        defaults = sections.default_keys(self.config) | stored.kept_defaults
+        old = {key: value for key, value in defaults.items() if key in new} | stored.flat()
         moved = [key for key, value in new.items() if isinstance(value, Location) and old.get(key)]
         old |= {key: new[key] for key in (*_FREE, *free, *moved) if key in new}
         if changed := differences(old, new):

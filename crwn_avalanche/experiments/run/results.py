@@ -8,11 +8,12 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
+from crwn_avalanche._utils.errors import CRWNError
 from crwn_avalanche._utils.text import csv_bytes, matrix_rows
-from crwn_avalanche.experiments.run.older_results import upgraded
+from crwn_avalanche.experiments.config.yaml_file import read_yaml
 from crwn_avalanche.storage.files import read_json, unless_damaged, write_atomically, write_json
+from crwn_avalanche.storage.migrations import FORMAT_VERSION, upgrade_results
 
-FORMAT_VERSION = 1
 _NUMBER_KEYS = "published|forgetting|(?<!seen)_(accuracy|transfer|task|bytes|seconds)$"
 
 
@@ -23,11 +24,17 @@ def read_results(folder: Path) -> dict[str, Any]:
         missing |= {"name", "fingerprint", "tasks", "split"} - set(results["data"])
         if missing or any(len(row) != len(results["task_names"]) for row in results["accuracy_matrix"]):
             raise ValueError(f"it lacks {', '.join(sorted(missing)) or 'part of the accuracy matrix'}")
-        results = upgraded(results, folder)
+        results = upgrade_results(results, lambda: _model_section(folder))
         figures = [value for key, value in results.items() if re.search(_NUMBER_KEYS, key)]
         rows = figures, results["seen_accuracy"], *results["accuracy_matrix"]
         math.fsum(value or 0 for row in rows for value in row)  # fails unless all are numbers
     return results
+
+
+def _model_section(folder: Path) -> dict[str, Any] | None:
+    with contextlib.suppress(CRWNError, OSError, KeyError, TypeError, ValueError):  # it is gone, or edited
+        return dict(read_yaml(folder / "config.yaml")["model"])
+    return None
 
 
 def learned_from(results: dict[str, Any]) -> tuple[list[str], str]:
@@ -38,7 +45,7 @@ def learned_from(results: dict[str, Any]) -> tuple[list[str], str]:
 def write_results(folder: Path, results: dict[str, Any]) -> None:
     rows = matrix_rows("after task", results["task_names"], results["accuracy_matrix"])
     write_atomically(folder / "accuracy.csv", csv_bytes(rows))
-    write_json(folder / "results.json", {"format_version": FORMAT_VERSION, **results})
+    write_json(folder / "results.json", {**results, "format_version": FORMAT_VERSION})
 
 
 def append_row(folder: Path, name: str, accuracies: Iterable[float | None]) -> None:

@@ -71,7 +71,7 @@ class Run(Experiment):
         self.progress = Progress(**self.strategy.checkpoint_extra)
         self.check_code(self.progress.code, self.folder)
         self.progress.code = self.code
-        self.metrics.sizes = dict(enumerate(self.test_sizes))  # checkpoints of 0.1 lack them
+        self.metrics.sizes = dict(enumerate(self.test_sizes))  # also of tasks that it has not evaluated yet
         self.check_data(self.progress.fingerprint, self.progress.task_names, self.folder)
         if self.joint and self.metrics.learned < self.tasks:
             raise CRWNError("a jointly trained run cannot be extended: start a new one with all the tasks")

@@ -10,8 +10,8 @@ from crwn_avalanche._utils.errors import CRWNError
 from crwn_avalanche._utils.text import MISSING, csv_bytes, markdown_table, percent
 from crwn_avalanche.experiments.config.space import Space, plain_space, read_space
 from crwn_avalanche.storage.files import read_json, unless_damaged, write_json
+from crwn_avalanche.storage.migrations import FORMAT_VERSION, upgrade_search
 
-FORMAT_VERSION = 1
 FILE = "search.json"
 _STATES = ("waiting", "complete", "pruned", "failed")
 _MEASURES = ("final_accuracy", "mean_unless_class")
@@ -53,6 +53,7 @@ class Search:
         code: The digests of the user's own code, as ``Run`` has them.
         measure: ``final_accuracy``, or ``mean_unless_class``: outside the class scenario, the mean over tasks.
         wanted: The number of trials that was last asked for. Later ones are kept, but do not count.
+        kept_defaults: As for a run's config.
     """
 
     name: str
@@ -62,6 +63,7 @@ class Search:
     space: Space
     wanted: int
     trials: list[Trial] = dataclasses.field(default_factory=list)
+    kept_defaults: dict[str, Any] = dataclasses.field(default_factory=dict)
 
     @property
     def finished(self) -> list[Trial]:
@@ -81,8 +83,8 @@ def best_of(trials: list[Trial]) -> Trial | None:
 def read_search(folder: Path) -> Search | None:
     if not (path := folder / FILE).exists():
         return None
-    document = upgraded(read_json(path, FORMAT_VERSION))
     with unless_damaged(path):
+        document = upgrade_search(read_json(path, FORMAT_VERSION))
         try:
             space = read_space(document["space"])
         except CRWNError as error:
@@ -105,12 +107,8 @@ def read_search(folder: Path) -> Search | None:
             space=space,
             wanted=int(document["wanted"]),
             trials=trials,
+            kept_defaults=dict(document["kept_defaults"]),
         )
-
-
-def upgraded(document: dict[str, Any]) -> dict[str, Any]:
-    """Add the keys that a search from before they were recorded lacks."""
-    return {"code": {}, "measure": "mean_unless_class", **document}
 
 
 def write_search(folder: Path, search: Search) -> None:

@@ -9,7 +9,7 @@ from typing import Any, Literal
 from crwn_avalanche._utils.errors import CRWNError, differences
 from crwn_avalanche._utils.text import counted, percent
 from crwn_avalanche.experiments.config.config import Config, config_text, with_values
-from crwn_avalanche.experiments.config.sections import complete, former_keys
+from crwn_avalanche.experiments.config.sections import complete, default_keys
 from crwn_avalanche.experiments.config.space import Range, plain_space
 from crwn_avalanche.experiments.jobs.pool import Job, Pool
 from crwn_avalanche.experiments.run.experiment import OtherExperiment
@@ -125,7 +125,7 @@ class Tuning:
 
     def _changes(self, before: Search, planned: Plan) -> list[str]:
         """Return a phrase for each difference that keeps this search from continuing the stored one."""
-        old = former_keys(complete(self._base), before.experiment) | before.experiment
+        old = default_keys(complete(self._base)) | before.kept_defaults | before.experiment
         changed = differences({k: v for k, v in old.items() if k in planned.experiment}, planned.experiment)
         if self.config.search or before.space.keys() != planned.space.keys():  # a default may have moved
             changed += differences(plain_space(before.space), plain_space(planned.space), "search")
@@ -187,11 +187,9 @@ class Tuning:
 
 
 def _as_begun(config: Config, search: Search) -> Config:
-    """Give each argument that is newer than the search its former value, unless the config sets it."""
-    completed, given = complete(config), config.flat()
-    former = former_keys(completed, search.experiment)
-    settable = [key for key in former if key in completed.flat() or key.startswith("recipe.")]
-    return with_values(config, {key: former[key] for key in settable if key not in given})
+    """Give the config the defaults that the search began with, where it does not set those keys."""
+    keys = complete(config).flat().keys() - config.flat().keys()
+    return with_values(config, {key: value for key, value in search.kept_defaults.items() if key in keys})
 
 
 def tuned(config: Config, values: dict[str, Any]) -> Config:

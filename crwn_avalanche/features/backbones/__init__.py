@@ -16,7 +16,7 @@ from crwn_avalanche._utils.memory import check_memory
 from crwn_avalanche._utils.seeding import seeded
 from crwn_avalanche.features.backbones import from_timm, from_transformers
 from crwn_avalanche.features.backbones.base import Network, Pooling
-from crwn_avalanche.features.backbones.hub import cause_of, locate, timm_name
+from crwn_avalanche.features.backbones.hub import cause_of, locate
 from crwn_avalanche.features.backbones.transform import ImageTransform
 
 _LIBRARIES = {"timm": from_timm, "transformers": from_transformers}
@@ -26,7 +26,7 @@ _stored: ContextVar[Mapping[str, Any] | None] = ContextVar("stored", default=Non
 @contextmanager
 def rebuilding(description: Mapping[str, Any] | None) -> Iterator[None]:
     """Build named networks without weights or downloads, for a checkpoint that is about to supply them."""
-    token = _stored.set(description or {})
+    token = _stored.set(description)
     try:
         yield
     finally:
@@ -48,7 +48,7 @@ def open_network(
         return Network(network, _read_own)
     with _opening(network, size, crop):
         if (description := _stored.get()) is not None:
-            return rebuild_network(upgraded(str(network), description))
+            return rebuild_network(description)
         origin = locate(str(network))
         transform = _LIBRARIES[origin.library].transform_of(origin, own_crop=crop is None or crop is True)
         opened = _LIBRARIES[origin.library].fetch(origin, transform.overridden(None, crop), size)
@@ -59,7 +59,7 @@ def input_side(network: str | Path, size: int | None = None, crop: bool | float 
     """Return the shorter side below which a named network would enlarge an image. No weights are read."""
     with _opening(network, size, crop):
         if (description := _stored.get()) is not None:
-            return max(ImageTransform.from_json(upgraded(str(network), description)["view"]).resized)
+            return max(ImageTransform.from_json(description["view"]).resized)
         origin = locate(str(network))
         transform = _LIBRARIES[origin.library].transform_of(origin, own_crop=False)
         return max(transform.overridden(size, crop).resized)
@@ -105,21 +105,6 @@ def rebuild_network(description: Mapping[str, Any]) -> Network:
         )
     transform = ImageTransform.from_json(description["view"])
     return dataclasses.replace(network, transform=transform, revision=description["revision"])
-
-
-def upgraded(name: str, description: Mapping[str, Any] | None) -> dict[str, Any]:
-    """Return a description that an earlier release stored, or left out, in today's form."""
-    if not description:  # the first release took timm's names alone, and stretched images bilinearly
-        config = from_timm.data_config(timm_name(name).partition("@")[0])
-        transform = ImageTransform(config["input_size"], config["mean"], config["std"], antialias=False)
-        description = {
-            "library": "timm",
-            "architecture": {"name": timm_name(name), "arguments": {}},
-            "view": dataclasses.asdict(transform),
-            "precision": "float32",
-        }
-    first = "token" if description["library"] == "transformers" else "pooler"
-    return {"pooling": {"first": first, "second": "mean"}, "revision": None, **description}
 
 
 def _read_own(module: nn.Module, x: Tensor, pooling: Pooling) -> list[Tensor]:

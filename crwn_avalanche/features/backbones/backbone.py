@@ -14,7 +14,7 @@ from crwn_avalanche._utils.devices import without_autocast
 from crwn_avalanche._utils.digests import tensors_digest
 from crwn_avalanche._utils.errors import CRWNError, check_choice
 from crwn_avalanche.data.preprocessing import Preprocessing
-from crwn_avalanche.features.backbones import describe_network, open_network, rebuild_network, upgraded
+from crwn_avalanche.features.backbones import describe_network, open_network, rebuild_network
 from crwn_avalanche.features.backbones.base import Network, agree, library
 from crwn_avalanche.features.backbones.from_transformers import renamed
 from crwn_avalanche.features.backbones.transform import ImageTransform
@@ -117,12 +117,10 @@ class Backbone(nn.Module):
 
     def restore(self, description: Mapping[str, Any] | None) -> None:
         """Take on a stored model's architecture, preprocessing and pooling, whatever the library says today."""
-        if (now := describe_network(self.source)) is None:
+        if (now := describe_network(self.source)) is None or description is None:
             return
-        if not description:  # the first release stretched images bilinearly
-            stored = {key: now["view"][key] for key in ("shape", "mean", "std")} | {"antialias": False}
-            description = {**now, "view": stored, "precision": "float32"}
-        description = upgraded(self.name, description)
+        # What a description does not say stays as it is.
+        description = {**now, **description, "view": now["view"] | description["view"]}
         self.wanted_precision = description["precision"]
         if all(description[key] == now[key] for key in ("architecture", "pooling")):
             transform = ImageTransform.from_json(description["view"])

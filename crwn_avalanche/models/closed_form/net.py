@@ -29,7 +29,7 @@ _OWN_DEFAULTS: dict[str, dict[str, Any]] = {
 }
 
 
-@register("model", formerly={"balance": 0.0, "blend": False})
+@register("model")
 class ClosedFormNet(RidgeModel):
     """Ridge regression on fixed random features: ``y = W h(x)`` with ``Wᵀ = (HᵀH + λI)⁻¹ HᵀY``.
 

@@ -1,7 +1,6 @@
 """Closed-form models that are solved from sums over their examples."""
 
 from collections.abc import Iterator, Sequence
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -118,19 +117,3 @@ class SummedModel(ClosedFormModel):
 
     def _recalibrates(self) -> bool:
         return self.catalog.calibration is None or self.sample.represents(self.counts)
-
-    def _load_from_state_dict(self, state_dict: Any, prefix: str, *args: Any, **kwargs: Any) -> None:
-        upgrade_format_1(state_dict, prefix)
-        super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
-
-
-def upgrade_format_1(state_dict: dict[str, Tensor], prefix: str) -> None:
-    """Bring the tensors of a model that was stored without a sample up to date, in place."""
-    if f"{prefix}counts" in state_dict or f"{prefix}sums.counts" not in state_dict:
-        return
-    state_dict[f"{prefix}counts"] = state_dict[f"{prefix}sums.counts"]
-    state_dict.update(Sample(0).state_dict(prefix=f"{prefix}sample."))
-    for name in ("held_gram", "held_by_class"):
-        state_dict.pop(prefix + name, None)
-    if (whitening := state_dict.get(f"{prefix}whitening")) is not None:  # SLDA
-        state_dict[f"{prefix}origin"] = whitening.new_zeros(len(whitening))
