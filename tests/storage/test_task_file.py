@@ -146,7 +146,7 @@ def test_nothing_is_overwritten_unasked(file):
         (lambda content: content[:200], "cannot read"),
         (lambda content: content[:-1] + bytes([content[-1] ^ 1]), "does not match its digest"),
         (lambda content: content.replace(b"night", b"right"), "does not match its digest"),
-        (lambda content: content.replace(b'version\\": 1', b'version\\": 9'), "format 9"),
+        (lambda content: content.replace(b'version\\": 2', b'version\\": 9'), "format 9"),
         (lambda content: safetensors.torch.save({"x": X}), "not written by save_task"),
     ],
 )
