@@ -71,7 +71,11 @@ def assert_as_on_the_cpu(make, benchmark, folder):
     first.save(folder)
     result = learn(there, benchmark, there.resume(folder))
     assert there.model.device == DEVICE and there.memory_bytes() == here.memory_bytes()
-    assert largest_difference(on_cpu(there.model), on_cpu(here.model)) < 1e-4
+    # A closed-form model's sample is sorted by the digests of its features, which any rounding changes.
+    states = (
+        {k: t for k, t in on_cpu(s.model).items() if not k.startswith("sample.")} for s in (there, here)
+    )
+    assert largest_difference(*states) < 1e-4
     assert result["accuracy_matrix"] == expected["accuracy_matrix"]
     there.save(folder)
     x, label = benchmark.data.test[0].inputs(torch.arange(4)), 0 if here.model.takes_task_labels else None
@@ -186,7 +190,11 @@ def test_other_ways_to_feed_it(make, stream):
     here, there = make(), make(**THERE)
     for strategy in (here, there):
         strategy.train(stream())
-    assert largest_difference(on_cpu(there.model), on_cpu(here.model)) < 1e-4
+    # A closed-form model's sample is sorted by the digests of its features, which any rounding changes.
+    states = (
+        {k: t for k, t in on_cpu(s.model).items() if not k.startswith("sample.")} for s in (there, here)
+    )
+    assert largest_difference(*states) < 1e-4
 
 
 @pytest.mark.parametrize(
