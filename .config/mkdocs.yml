@@ -12,7 +12,7 @@ nav:
   - Models: [flynet.md, router.md, closed-form.md, backbones.md, geometry.md]
   - Data and runs: [benchmarks.md, own-data.md, report.md, using-a-model.md, devices.md]
   - Reference: [command-line.md, config.md, reference.md, formats.md, results.md, limits.md]
-  - The project: [contributing.md, architecture.md]
+  - The project: [changelog.md, contributing.md, architecture.md]
 
 validation:
   omitted_files: warn
