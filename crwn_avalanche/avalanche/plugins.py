@@ -44,6 +44,8 @@ _EMPTY_EVENT_FILE = 128  # bytes, of which its header takes 88
 
 def listens(plugin: Any, event: str) -> bool:
     """Return whether a plugin does anything in this hook."""
+    if type(plugin) is EvaluationPlugin:
+        return any(listens(part, event) for part in (*plugin.metrics, *plugin.loggers))
     hook = getattr(plugin, event, None)
     return hook is not None and not getattr(hook, "__qualname__", "").startswith(_EMPTY_HOOKS)
 

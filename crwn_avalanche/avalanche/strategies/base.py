@@ -35,6 +35,7 @@ from crwn_avalanche.avalanche.plugins import (
     evaluate_at_end,
     forget_watched,
     is_observer,
+    listens,
     name_learned,
     touches_eval_batches,
     watch_current_task,
@@ -505,12 +506,15 @@ class ContinualStrategy(SupervisedTemplate):
         """Run Avalanche's epoch, or FlyNet's without autograd. In that, no plugin listens within a step."""
         if (gradients := self._direct) is None:
             return super().training_epoch(**kwargs)
+        # The evaluator copies the experience for each hook, whether or not a metric uses it.
+        announces = any(listens(plugin, "before_training_iteration") for plugin in self.plugins)
         for batch in self.dataloader:
             self.mbatch = batch
             if self._stop_training:
                 break
             self._unpack_minibatch()
-            self._before_training_iteration(**kwargs)
+            if announces:
+                self._before_training_iteration(**kwargs)
             logits, loss = gradients(self._features.encode(self.model, self.mbatch), self.mb_y)
             self._guard.loss(loss)
             self.mb_output, self.loss = logits, loss.unsqueeze(0)  # the shape of Avalanche's
