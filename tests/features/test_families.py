@@ -31,6 +31,8 @@ TRANSFORMERS = {
     "deit": ("DeiTModel", VIT, "DeiT", {**CROPPED, "size": {"height": 37, "width": 37}}),
     "mae": ("ViTMAEModel", VIT, "ViT", SQUARE),
     "beit": ("BeitForImageClassification", VIT, "Beit", {**SQUARE, "do_center_crop": False}),
+    "data2vec": ("Data2VecVisionForImageClassification", VIT, "Beit", {**SQUARE, "do_center_crop": False}),
+    "hiera": ("HieraModel", {"embed_dim": 8, "depths": [1] * 4, "image_size": [32, 32]}, "Bit", CROPPED),
     "dinov2": ("Dinov2Model", VIT, "Bit", CROPPED),
     "dinov2-registers": ("Dinov2WithRegistersModel", VIT, "Bit", CROPPED),
     "dinov3": ("DINOv3ViTModel", {**VIT, "num_register_tokens": 4}, "DINOv3ViT", SQUARE),

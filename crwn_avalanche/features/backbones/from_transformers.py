@@ -40,13 +40,15 @@ def transform_of(origin: Origin, own_crop: bool) -> ImageTransform:
 
 
 def fetch(origin: Origin, transform: ImageTransform, size: int | None) -> Network:
-    with _quiet() as transformers:
-        whole, report = transformers.AutoModel.from_pretrained(
-            origin.name, revision=origin.asked or "main", trust_remote_code=False, output_loading_info=True
-        )
+    whole, report = _load(origin)
+    # Some families build their pooler only on request, though their classifier reads it.
+    has_pooler = any("pooler." in key for key in report["unexpected_keys"])
+    arguments = {}
+    if has_pooler and "add_pooling_layer" in inspect.signature(type(whole).__init__).parameters:
+        whole, report = _load(origin, **(arguments := {"add_pooling_layer": True}))
     if getattr(whole.config, "mask_ratio", 0):  # a masked autoencoder would hide most patches, at random
         whole.config.mask_ratio = 0.0
-    architecture = json.loads(whole.config.to_json_string(use_diff=False))
+    architecture = json.loads(whole.config.to_json_string(use_diff=False)) | arguments
     architecture.pop("_name_or_path", None)  # where a folder lay is no part of the network
 
     # transformers draws missing weights at random. As NaN they show whether the features depend on them.
@@ -75,11 +77,19 @@ def fetch(origin: Origin, transform: ImageTransform, size: int | None) -> Networ
     return network
 
 
+def _load(origin: Origin, **arguments: Any) -> tuple[Any, dict[str, Any]]:
+    """Return the network, and transformers' report of the weights that were missing or left over."""
+    options = {"revision": origin.asked or "main", "trust_remote_code": False, "output_loading_info": True}
+    with _quiet() as transformers:
+        return transformers.AutoModel.from_pretrained(origin.name, **options, **arguments)
+
+
 def rebuild(architecture: dict[str, Any], pooling: Pooling) -> Network:
     plain = json.loads(json.dumps(architecture), object_hook=_self_contained)
+    arguments = {"add_pooling_layer": True} if plain.pop("add_pooling_layer", False) else {}
     with _quiet() as transformers:
         config = transformers.AutoConfig.for_model(**plain)
-        module = _image_half(transformers.AutoModel.from_config(config, trust_remote_code=False))
+        module = _image_half(transformers.AutoModel.from_config(config, trust_remote_code=False, **arguments))
     if pooling.first == "token" and _has_class_token(module) and getattr(module, "pooler", None) is not None:
         module.pooler = None
     return Network(module.float().eval(), _read, None, "transformers", architecture, pooling)
@@ -124,10 +134,11 @@ def _pooling(module: Any, output: Any) -> Pooling:
 
 def _run(module: Any, images: Tensor) -> Any:
     options: dict[str, Any] = {"output_hidden_states": True}
-    parameters = inspect.signature(module.forward).parameters
-    if "interpolate_pos_encoding" in parameters:
+    if "interpolate_pos_encoding" in inspect.signature(module.forward).parameters:
         options["interpolate_pos_encoding"] = True
-    if "noise" in parameters:  # a masked autoencoder sorts its patches by this, and by default at random
+    if (
+        module.config.model_type == "vit_mae"
+    ):  # it sorts its patches by this noise, which by default is random
         patches = math.prod(side // module.config.patch_size for side in images.shape[2:])
         options["noise"] = torch.arange(patches).to(images.device, torch.float32).expand(images.shape[0], -1)
     return module(pixel_values=images, **options)
