@@ -22,7 +22,7 @@ def compare(name, strategy_class, **arguments):
         strategy.train(experience)
         strategy.eval(benchmark.test_stream[: position + 1])
     result, megabytes = metrics.result(), strategy.memory_bytes() / 1e6
-    print(f"{name:12}{result['final_accuracy']:10.1%}{result['forgetting']:12.1%}{megabytes:12.2f}")
+    print(f"{name:12}{result['final_accuracy']:10.1%}{result['max_forgetting']:12.1%}{megabytes:12.2f}")
 
 
 print(f"{'method':12}{'accuracy':>10}{'forgetting':>12}{'memory, MB':>12}")

@@ -79,7 +79,7 @@ def results_with_labels(folder):
 
     last = [accuracy(label, task) for label, task in enumerate(tests)]
     size = sum(tensor.nbytes for tensor in model.task(0).state_dict().values())
-    return {"accuracy_matrix": [last], "forgetting": None, "bytes_per_task": size}
+    return {"accuracy_matrix": [last], "max_forgetting": None, "bytes_per_task": size}
 
 
 def row(name, config, flags, seeds=1, start=None, head_rate=None, router=False):
@@ -96,7 +96,7 @@ def row(name, config, flags, seeds=1, start=None, head_rate=None, router=False):
         means = [100 * statistics.fmean(tasks) for tasks in by_seed]
         spread = f" ± {statistics.stdev(means):.2f}" if seeds > 1 else ""
         each = ", ".join(f"{100 * statistics.fmean(task):.2f}" for task in zip(*by_seed, strict=True))
-        losses = [result["forgetting"] for result in runs]
+        losses = [result["max_forgetting"] for result in runs]
         forgetting = "" if None in losses else f"{100 * statistics.fmean(losses):.2f}"
         cells = f"{statistics.fmean(means):.2f}{spread} | {each} | {forgetting}"
         add(f"| {title} | {rate:g} | {seeds} | {cells} | {runs[0]['bytes_per_task']:,} |")
@@ -158,7 +158,7 @@ def wanted(name):
     return not args.only or name.startswith(tuple(args.only))
 
 
-lines = ["| method | rate | seeds | accuracy | by task | forgetting | bytes a task |", "| --- " * 7 + "|"]
+lines = ["| method | rate | seeds | accuracy | by task | max forgetting | bytes a task |", "| --- " * 7 + "|"]
 for name in ("contexts", "heads", "copies"):
     row(f"pacs-{name}", f"pacs/{name}", PACS, args.seeds, router=name == "contexts")
 default_adam = ["--recipe.beta1=0.9", "--recipe.warmup_steps=10"]
@@ -177,7 +177,7 @@ sketches = [
     "--data.size=98",
     "--tasks=1",
 ]
-# One epoch, since a step in a transformer is dear. The head keeps its three.
+# One epoch, since a step in a transformer is expensive. The head keeps its three.
 row(
     "sketches-contexts",
     "pacs/contexts",
