@@ -2,10 +2,10 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from typing import Unpack
 
 import torch
 from torch import Tensor
-from typing_extensions import Unpack
 
 from crwn_avalanche._utils.errors import CRWNError
 from crwn_avalanche.features.backbones.backbone import BackboneOptions

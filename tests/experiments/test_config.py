@@ -2,10 +2,10 @@ import dataclasses
 import subprocess
 import sys
 from pathlib import Path
+from typing import TypedDict, Unpack
 
 import pytest
 from networks import timm_folder
-from typing_extensions import TypedDict, Unpack
 
 from crwn_avalanche import MLP, ContinualModel, CRWNError
 from crwn_avalanche.experiments.config.arguments import checked

@@ -10,10 +10,9 @@ import inspect
 import types
 import typing
 from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NotRequired
 
 from jsonargparse._parameter_resolvers import get_signature_parameters
-from typing_extensions import NotRequired
 
 
 class Parameter(NamedTuple):

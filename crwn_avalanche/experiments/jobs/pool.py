@@ -12,11 +12,10 @@ import warnings
 from collections.abc import Callable, Collection, Iterable, Sequence
 from concurrent.futures import Future
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import joblib
 import psutil
-from typing_extensions import Self
 
 from crwn_avalanche._utils.errors import CRWNError, CRWNWarning, check_int
 from crwn_avalanche._utils.memory import machine_memory

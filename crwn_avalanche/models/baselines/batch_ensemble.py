@@ -1,11 +1,11 @@
 """BatchEnsemble (Wen et al., 2020)."""
 
 from collections.abc import Sequence
+from typing import Unpack
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from typing_extensions import Unpack
 
 from crwn_avalanche._utils.registry import register
 from crwn_avalanche.models.encoded import EncodedModel, EncoderOptions

@@ -1,11 +1,11 @@
 """iCaRL's network (Rebuffi et al., 2017)."""
 
 from collections.abc import Sequence
+from typing import Unpack
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from typing_extensions import Unpack
 
 from crwn_avalanche._utils.registry import register
 from crwn_avalanche.features.backbones.backbone import BackboneOptions

@@ -1,11 +1,11 @@
 """Parameter superposition (Cheung et al., 2019)."""
 
 from collections.abc import Sequence
+from typing import Unpack
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from typing_extensions import Unpack
 
 from crwn_avalanche._utils.errors import check_choice
 from crwn_avalanche._utils.memory import check_memory

@@ -2,12 +2,11 @@
 
 import inspect
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, Unpack
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from typing_extensions import Unpack
 
 from crwn_avalanche._utils.devices import without_autocast
 from crwn_avalanche._utils.errors import CRWNError, NotApplicable

@@ -1,11 +1,11 @@
 """FeCAM (Goswami et al., 2023)."""
 
 from collections.abc import Sequence
+from typing import Unpack
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from typing_extensions import Unpack
 
 from crwn_avalanche._utils.errors import check_number
 from crwn_avalanche._utils.memory import check_memory

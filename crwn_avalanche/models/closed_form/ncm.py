@@ -1,11 +1,11 @@
 """Nearest class mean, known on pretrained networks as SimpleCIL (Zhou et al., 2023)."""
 
 from collections.abc import Sequence
+from typing import Unpack
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from typing_extensions import Unpack
 
 from crwn_avalanche._utils.registry import register
 from crwn_avalanche.models.closed_form.algebra.sums import ClassSums

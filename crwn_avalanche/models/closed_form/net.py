@@ -1,11 +1,10 @@
 """Ridge regression on fixed random features."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any
+from typing import Any, Unpack
 
 import torch
 from torch import Tensor
-from typing_extensions import Unpack
 
 from crwn_avalanche._utils.errors import check_number
 from crwn_avalanche._utils.memory import check_memory

@@ -1,10 +1,10 @@
 """RanPAC (McDonnell et al., 2023), without its adapting of the backbone on the first task."""
 
 from collections.abc import Sequence
+from typing import Unpack
 
 import torch
 from torch import Tensor
-from typing_extensions import Unpack
 
 from crwn_avalanche._utils.errors import check_int
 from crwn_avalanche._utils.memory import check_memory

@@ -1,11 +1,11 @@
 """Streaming linear discriminant analysis (Hayes and Kanan, 2020)."""
 
 from collections.abc import Sequence
+from typing import Unpack
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from typing_extensions import Unpack
 
 from crwn_avalanche._utils.errors import check_number
 from crwn_avalanche._utils.memory import check_memory

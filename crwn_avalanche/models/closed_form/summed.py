@@ -1,10 +1,10 @@
 """Closed-form models that are solved from sums over their examples."""
 
 from collections.abc import Iterator, Sequence
+from typing import Unpack
 
 import torch
 from torch import Tensor
-from typing_extensions import Unpack
 
 from crwn_avalanche._utils.errors import check_int
 from crwn_avalanche.models.closed_form.algebra.sums import ClassSums, SummedExamples

@@ -1,10 +1,10 @@
 """FlyNet: one wide, fixed, random layer whose units each task scales by its context."""
 
 from collections.abc import Sequence
+from typing import Unpack
 
 import torch
 from torch import Tensor, nn
-from typing_extensions import Unpack
 
 from crwn_avalanche._utils.errors import check_choice
 from crwn_avalanche._utils.memory import check_memory

@@ -1,11 +1,11 @@
 """Geometric sensitive hashing: a linear hash of FlyNet's random layer, for all tasks or for each."""
 
 from collections.abc import Sequence
+from typing import Unpack
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from typing_extensions import Unpack
 
 from crwn_avalanche._utils.errors import check_int, check_number
 from crwn_avalanche._utils.memory import check_memory

@@ -1,11 +1,11 @@
 """NeuroModNet: a fixed random MLP in which each task scales the input of every layer."""
 
 from collections.abc import Sequence
+from typing import Unpack
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from typing_extensions import Unpack
 
 from crwn_avalanche._utils.registry import register
 from crwn_avalanche.features.backbones.backbone import BackboneOptions
