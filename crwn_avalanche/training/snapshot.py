@@ -16,7 +16,9 @@ def changing_tensors(model: ContinualModel, labels: Sequence[int]) -> list[Tenso
     own = [p for label in labels if model.has_task(label) for p in model.task(label).parameters()]
     held = set(model.held_parameters)
     parameters = [p for p in (*own, *model.shared_parameters()) if p.requires_grad or p in held]
-    tracking = [m for m in model.modules() if m.training and getattr(m, "track_running_stats", False)]
+    # In any mode, since training is yet to set the modes. Only a backbone's are known to stay as they are.
+    frozen = set() if model.backbone is None else {m for m in model.backbone.modules() if not m.training}
+    tracking = [m for m in model.modules() if vars(m).get("track_running_stats") and m not in frozen]
     return list(dict.fromkeys([*parameters, *(buffer for m in tracking for buffer in m.buffers())]))
 
 

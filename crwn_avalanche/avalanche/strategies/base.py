@@ -362,13 +362,15 @@ class ContinualStrategy(SupervisedTemplate):
         """Return what the current experience may change. The pieces of one experience share the list."""
         if not self._progress.continues:  # the task is about to get tensors that the list lacks
             self._updates.changing = None
-            return changing_tensors(self.model.train(), self.training_labels)
+            return changing_tensors(self.model, self.training_labels)
         if self._updates.changing is None:
             self._updates.changing = changing_tensors(self.model, self.training_labels)
         return self._updates.changing
 
     def _train_entered(self, **kwargs: Any) -> None:
         experience, progress, online = self.experience, self._progress, self.online_task
+        if not self.model.training:  # a plugin has left it so
+            self.model.train()
         if self.model.router is not None and online is None:  # first, for evaluation during training
             with self.model.storing(), seeded(progress.seed, self.device):
                 fit_router(self.model, experience, progress.labels)
