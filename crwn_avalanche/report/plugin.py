@@ -9,6 +9,7 @@ from torch.utils.tensorboard import SummaryWriter
 
 from crwn_avalanche._utils.errors import CRWNError
 from crwn_avalanche.report.board import Board
+from crwn_avalanche.report.event_writer import EventWriter
 
 
 class GeometryPlugin(SupervisedPlugin, supports_distributed=True):  # type: ignore[call-arg]
@@ -28,7 +29,7 @@ class GeometryPlugin(SupervisedPlugin, supports_distributed=True):  # type: igno
 
     observer = True
 
-    def __init__(self, writer: SummaryWriter | str | Path, *, every: int | None = None) -> None:
+    def __init__(self, writer: SummaryWriter | EventWriter | str | Path, *, every: int | None = None) -> None:
         super().__init__()
         if writer is None:
             raise CRWNError("writer must be a SummaryWriter or a folder, not None")

@@ -17,7 +17,7 @@ Document = dict[str, Any]
 
 # The values under which data is read, and a ClosedFormNet solved, as before these arguments existed.
 _DATA_DEFAULTS = {"duplicates": "keep", "infer_splits": False, "check_names": False, "prefer_folders": True}
-_MODEL_DEFAULTS = {"ClosedFormNet": {"balance": 0.0, "blend": False}}
+_MODEL_DEFAULTS: dict[str, Document] = {"ClosedFormNet": {"balance": 0.0, "blend": False}}
 # The first release stretched images bilinearly, whatever the network's config said.
 _STRETCH = {"interpolation": "bilinear", "crop": None, "squash": False, "antialias": False, "bgr": False}
 _MOVED_MODULES = {

@@ -25,7 +25,7 @@ def write_config(name, **keys):
 def write_classes(shape=(16,)):
     """100 classes of five examples: 50, then 30, then 20."""
     draws, y = np.random.default_rng(0), np.arange(500) // 5
-    x = 0.8 * draws.random((100, *shape))[y] + 0.2 * draws.random((500, *shape))
+    x = 0.55 * draws.random((100, *shape))[y] + 0.45 * draws.random((500, *shape))
     np.savez("classes.npz", x=x.astype("float32"), y=y, task=np.digitize(y, [50, 80]))
 
 

@@ -71,7 +71,7 @@ def test_the_features_are_those_of_the_plain_formula():
 
 def test_the_first_task_alone_shapes_the_filters():
     strategies = [contexts() for _ in range(3)]
-    for strategy, benchmark in zip(strategies, [stream(), stream(second=5, test=6), stream(3)], strict=True):
+    for strategy, benchmark in zip(strategies, [stream(), stream(second=5, test=6), stream(9)], strict=True):
         learn(strategy, benchmark)
     same, later_changed, first_changed = (strategy.model.encoder for strategy in strategies)
     assert same.drawn and same_state(same, later_changed) and not same_state(same, first_changed)

@@ -266,7 +266,12 @@ def test_a_model_that_lies_there_predicts_grows_and_exports(photos):
     here, there = crwn.load("closed"), crwn.load("closed", DEVICE)
     for model in (here, there):
         model.partial_fit(X, Y)
-    assert largest_difference(on_cpu(there), on_cpu(here)) < 1e-4
+    states = on_cpu(there), on_cpu(here)
+    for state in states:  # a sample is sorted by the digests of its features, whose last bits differ
+        for key in ("sample.features", "sample.copies"):
+            state[key] = state[key].sort(0).values
+        del state["sample.digests"]
+    assert largest_difference(*states) < 1e-4
     names = [[p.class_name for p in crwn.predict(model, ["photos/a"])] for model in (here, there)]
     assert names[0] == names[1]
     runtime = pytest.importorskip("onnxruntime")

@@ -11,7 +11,7 @@ def build():
     return CRWN(model=FlyNet(12, 6), train_steps=1, evaluator=None)
 
 
-def test_it_resumes_with_moved_classes_and_goes_on_with_a_stream_without_labels(tmp_path, monkeypatch):
+def test_it_resumes_with_moved_classes_and_goes_on_with_a_stream_without_labels(tmp_path):
     first, stream = build(), blobs(return_task_id=False).train_stream
     first.train(stream[0])
     first.kept = [OnlineTask(seed=7)]
@@ -24,9 +24,12 @@ def test_it_resumes_with_moved_classes_and_goes_on_with_a_stream_without_labels(
     del document["extend_tasks"], document["state"]["unfinished"]
     (kept,) = document["state"]["strategy"]["value"]['"kept"']
     kept["value"]["module"] = "crwn_avalanche.strategies.online"
+    for part, name in document["model"]["files"].items():
+        checkpoint.put(part, checkpoint.get(name))
+    checkpoint.commit(document)
+    head = tmp_path / "checkpoint" / "checkpoint.json"
+    head.write_text(head.read_text().replace('"format_version": 2', '"format_version": 1'))
     second = build()
-    with monkeypatch.context() as patch:
-        patch.setattr(Checkpoint, "read", lambda self, read=Checkpoint.read: read(self) and document)
-        second.resume(tmp_path)
+    second.resume(tmp_path)
     second.train(stream[1:])
     assert second.kept == [OnlineTask(seed=7)] and second.model.catalog[0].classes == [*range(6)]
