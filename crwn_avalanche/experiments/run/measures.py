@@ -21,7 +21,7 @@ _version = functools.cache(importlib.metadata.version)
 
 
 @dataclasses.dataclass
-class Progress:
+class RunRecord:
     """The state of a run beyond its strategy's, which its checkpoint also holds.
 
     Attributes:
@@ -40,7 +40,7 @@ class Progress:
     event_sizes: dict[str, int] = dataclasses.field(default_factory=dict)
 
 
-def results_of(run: Experiment, strategy: Any, progress: Progress, complete: bool) -> dict[str, Any]:
+def results_of(run: Experiment, strategy: Any, progress: RunRecord, complete: bool) -> dict[str, Any]:
     config, model, data = run.config, run.model, run.benchmark.data
     (metrics,) = strategy.evaluator.metrics
     measured = metrics.result()
@@ -92,7 +92,7 @@ def results_of(run: Experiment, strategy: Any, progress: Progress, complete: boo
     }
 
 
-def _conditions(run: Experiment, strategy: Any, progress: Progress) -> dict[str, Any]:
+def _conditions(run: Experiment, strategy: Any, progress: RunRecord) -> dict[str, Any]:
     """Return what must be alike for two runs to be compared fairly."""
     data = run.benchmark.data
     seen = itertools.accumulate(classes_of(data.train), operator.or_)

@@ -15,7 +15,7 @@ from crwn_avalanche.experiments.run.confusion import ConfusionCounter
 from crwn_avalanche.experiments.run.events import EventLog
 from crwn_avalanche.experiments.run.experiment import Experiment
 from crwn_avalanche.experiments.run.folder import check_free, clear, holds_run, locked
-from crwn_avalanche.experiments.run.measures import Progress, results_of
+from crwn_avalanche.experiments.run.measures import RunRecord, results_of
 from crwn_avalanche.experiments.run.outputs import own_outputs
 from crwn_avalanche.experiments.run.results import append_row, write_results
 from crwn_avalanche.experiments.run.scores import Scores
@@ -36,7 +36,7 @@ class Run(Experiment):
     ) -> dict[str, Any] | None:
         """Learn the stream, or the rest of it. Returns the results on rank 0, and None on other ranks."""
         self.folder, backbone = folder, self.model.backbone
-        self.progress = Progress(code=self.code, network={} if backbone is None else backbone.provenance())
+        self.progress = RunRecord(code=self.code, network={} if backbone is None else backbone.provenance())
         self.events: EventLog | None = None
         self.figures: GeometryPlugin | None = None
         self.strategy = build.build_strategy(self.config, self.model)
@@ -68,7 +68,7 @@ class Run(Experiment):
 
     def _resume(self) -> None:
         self.strategy.resume(self.folder)
-        self.progress = Progress(**self.strategy.checkpoint_extra)
+        self.progress = RunRecord(**self.strategy.checkpoint_extra)
         self.check_code(self.progress.code, self.folder)
         self.progress.code = self.code
         self.metrics.sizes = dict(enumerate(self.test_sizes))  # also of tasks that it has not evaluated yet
