@@ -9,6 +9,7 @@ from crwn_avalanche._utils.torch_internals import (
     log_softmax_backward,
     operations_are_intercepted,
     skip_gpu_probe,
+    unprofiled_step,
     write_count,
 )
 
@@ -75,3 +76,18 @@ def test_writes_in_place_are_counted_also_through_a_view():
     assert write_count(tensor) == before
     tensor[:1].add_(1)
     assert write_count(tensor) == before + 1
+
+
+def test_an_unprofiled_step_is_the_optimisers_own_and_calls_its_hooks():
+    weights, calls = [torch.nn.Parameter(torch.ones(3)) for _ in range(2)], []
+    plain, bare = (torch.optim.RMSprop([weight]) for weight in weights)
+    for weight in weights:
+        weight.grad = torch.arange(3.0)
+    plain.step()
+    step = unprofiled_step(bare)
+    assert step != bare.step
+    step()
+    assert torch.equal(*weights) and weights[0][2] < 1
+    bare.register_step_post_hook(lambda *arguments: calls.append(1))
+    unprofiled_step(bare)()
+    assert calls == [1]

@@ -1,10 +1,13 @@
 """The calls to torch's private members. Each has a test, and pyproject.toml bounds torch's version for them."""
 
+import functools
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn.modules import module
+from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 
 
 def operations_are_intercepted() -> bool:
@@ -54,6 +57,18 @@ def skip_gpu_probe(optimizer: torch.optim.Optimizer) -> None:
     if all(parameter.is_cpu for group in optimizer.param_groups for parameter in group["params"]):
         for name in ("_accelerator_graph_capture_health_check", "_cuda_graph_capture_health_check"):
             setattr(optimizer, name, _nothing)
+
+
+def unprofiled_step(optimizer: torch.optim.Optimizer) -> Callable[[], object]:
+    """Return ``optimizer.step`` without torch's marks for a profiler, which take a twentieth of a FlyNet step.
+
+    The same wrapper calls an optimiser's hooks, so one with hooks, or whose steps a scheduler counts, keeps it.
+    """
+    step: Any = type(optimizer).step
+    hooks = optimizer._optimizer_step_pre_hooks, optimizer._optimizer_step_post_hooks
+    if any((*hooks, _global_optimizer_pre_hooks, _global_optimizer_post_hooks)) or "step" in vars(optimizer):
+        return optimizer.step
+    return functools.partial(step.__wrapped__, optimizer) if hasattr(step, "hooked") else optimizer.step
 
 
 def _nothing() -> None:

@@ -17,6 +17,7 @@ from torch import Tensor
 from crwn_avalanche._utils.devices import moved
 from crwn_avalanche._utils.errors import CRWNError, check_choice, check_int
 from crwn_avalanche._utils.seeding import derive_seed, seeded, using_threads
+from crwn_avalanche._utils.torch_internals import unprofiled_step
 from crwn_avalanche.avalanche.benchmarks.cataloguing import describe_data
 from crwn_avalanche.avalanche.benchmarks.loading import (
     check_not_empty,
@@ -508,6 +509,7 @@ class ContinualStrategy(SupervisedTemplate):
         """Run Avalanche's epoch, or FlyNet's without autograd. In that, no plugin listens within a step."""
         if (gradients := self._direct) is None:
             return super().training_epoch(**kwargs)
+        step = unprofiled_step(self.optimizer)
         # The evaluator copies the experience for each hook, whether or not a metric uses it.
         announces = any(listens(plugin, "before_training_iteration") for plugin in self.plugins)
         for batch in self.dataloader:
@@ -521,7 +523,7 @@ class ContinualStrategy(SupervisedTemplate):
             self._guard.loss(loss)
             self.mb_output, self.loss = logits, loss.unsqueeze(0)  # the shape of Avalanche's
             self._updates.scale_rates(self.optimizer, self.recipe)
-            self.optimizer.step()
+            step()
             self._updates.count_step(self.optimizer)
             self._after_training_iteration(**kwargs)
 
