@@ -66,17 +66,20 @@ def natural_key(name: str) -> tuple:
     return tuple(parts), name
 
 
-def find_files(folder: Path, suffixes: frozenset[str] | None = None) -> list[Path]:
+def find_files(folder: Path, suffixes: frozenset[str] | None = None, *, strict: bool = True) -> list[Path]:
     """Return the images under a folder, or its files with ``suffixes``, in natural order. Warn of the others."""
-    found, left_out = list_folders(folder, suffixes)
+    found, left_out = list_folders(folder, suffixes, strict=strict)
     warn_of_left_out(folder, left_out)
     return _in_order([place / name for place, names in found.items() for name in names])
 
 
 def list_folders(
-    folder: Path, suffixes: frozenset[str] | None = None
+    folder: Path, suffixes: frozenset[str] | None = None, *, strict: bool = True
 ) -> tuple[dict[Path, list[str]], list[Path]]:
-    """Return the names of the images (or files with ``suffixes``) by folder, and the paths of everything else."""
+    """Return the names of the images (or files with ``suffixes``) by folder, and the paths of everything else.
+
+    Unless ``strict``, a dangling link is listed too, and fails only when it is read.
+    """
     found: dict[Path, list[str]] = {}
     left_out: list[Path] = []
     endings = suffixes or image_suffixes()
@@ -99,7 +102,7 @@ def list_folders(
                 names.append(entry.name)
             elif entry.name[entry.name.rfind(".") :].lower() not in endings or entry.name.startswith("."):
                 left_out.append(place / entry.name)
-            elif entry.is_file():
+            elif entry.is_file() or not strict:
                 names.append(entry.name)
             else:
                 raise CRWNError(f"{entry.path} is not a file, or is a link to one that does not exist")

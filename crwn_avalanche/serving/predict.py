@@ -127,7 +127,7 @@ def _files(images: Any) -> list[Path]:
         )
     files = []
     for path in (user_path(image) for image in images):
-        found = find_files(path) if path.is_dir() else [path]
+        found = find_files(path, strict=False) if path.is_dir() else [path]
         if not found:
             raise CRWNError(f"there are no images in {path}")
         files += found

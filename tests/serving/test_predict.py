@@ -141,6 +141,14 @@ def test_a_damaged_file_is_named_and_costs_no_other_prediction(model, root, tmp_
     assert main(["predict", str(tmp_path / "model"), str(cut), "--task=pets", "--format=csv"]) == 1
 
 
+def test_a_dangling_link_in_a_folder_spares_the_other_predictions(model, root, tmp_path):
+    (tmp_path / "good.png").write_bytes(next((root / "pets").glob("*/*.png")).read_bytes())
+    (tmp_path / "gone.png").symlink_to(tmp_path / "nowhere.png")
+    with pytest.raises(crwn.UnreadableImages, match=r"gone\.png") as raised:
+        predict(model, tmp_path, "pets")
+    assert [each.file for each in raised.value.predictions] == [str(tmp_path / "good.png")]
+
+
 def test_bad_input(model, root, tmp_path):
     with pytest.raises(CRWNError, match="no images in"):
         predict(model, tmp_path, "pets")
