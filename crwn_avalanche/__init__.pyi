@@ -36,6 +36,7 @@ from .models.baselines.network import NetworkBaseline as NetworkBaseline
 from .models.baselines.psp import PSPNet as PSPNet
 from .models.baselines.supsup import SupSupNet as SupSupNet
 from .models.closed_form.base import ClosedFormModel as ClosedFormModel
+from .models.closed_form.centroid_net import CentroidNet as CentroidNet
 from .models.closed_form.fecam import FeCAM as FeCAM
 from .models.closed_form.ncm import NCM as NCM
 from .models.closed_form.net import ClosedFormNet as ClosedFormNet
@@ -50,7 +51,14 @@ from .models.contexts.modulated import ModulatedNet as ModulatedNet
 from .models.contexts.neuromodnet import NeuroModNet as NeuroModNet
 from .models.recipe import Recipe as Recipe
 from .models.routing.router import Router as Router
+from .serving.classes import forget as forget
+from .serving.classes import merge as merge
+from .serving.classes import rename as rename
+from .serving.classifier import CRWNClassifier as CRWNClassifier
+from .serving.evaluation import evaluate as evaluate
 from .serving.export import export_onnx as export_onnx
+from .serving.folder import undo as undo
+from .serving.info import info as info
 from .serving.learning import learn as learn
 from .serving.predict import UnreadableImages as UnreadableImages
 from .serving.predict import predict as predict

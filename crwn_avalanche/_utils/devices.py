@@ -5,6 +5,21 @@ import contextlib
 import torch
 from torch import Tensor
 
+from crwn_avalanche._utils.errors import CRWNError
+
+
+def device_of(accelerator: str) -> torch.device:
+    """Return the device that ``cpu``, ``gpu``, ``auto`` or one of torch's names stands for, if it works."""
+    if accelerator in ("gpu", "auto"):
+        found = "cuda" if torch.cuda.is_available() else "mps" if torch.backends.mps.is_available() else None
+        if found is None and accelerator == "gpu":
+            raise CRWNError("cannot use the accelerator 'gpu': torch finds none on this machine")
+        accelerator = found or "cpu"
+    try:
+        return torch.empty(1, device=accelerator).device
+    except (RuntimeError, AssertionError, ImportError) as error:
+        raise CRWNError(f"cannot use the accelerator {accelerator!r}: {str(error).splitlines()[0]}") from None
+
 
 def wide_device(device: torch.device | str) -> torch.device:
     """Return the device for float64 sums: ``device`` if it supports float64, which MPS does not, else the CPU."""

@@ -3,9 +3,11 @@
 import importlib.util
 from argparse import ArgumentParser, Namespace
 from collections.abc import Collection, Sequence
+from typing import Any
 
 from crwn_avalanche._utils.errors import CRWNError, check_int
 from crwn_avalanche._utils.paths import user_path
+from crwn_avalanche.experiments.config.yaml_file import parse_yaml
 
 _COMMON_KEYS = {
     "data_root": ("DIR", "where MNIST/raw or a named data set lies (default: download to the cache)"),
@@ -33,6 +35,47 @@ def add_run_arguments(parser: ArgumentParser, *own_flags: str) -> None:
     again.add_argument("--overwrite", action="store_true", help="replace what --out holds")
     for key, (metavar, purpose) in _COMMON_KEYS.items():
         parser.add_argument(f"--{key}", metavar=metavar, help=purpose)
+
+
+def add_model_arguments(parser: ArgumentParser) -> None:
+    """Add the folder of a model, and the flags of a command that changes it."""
+    parser.add_argument("folder", type=user_path, metavar="DIR", help="the model's folder")
+    parser.add_argument(
+        "--out", type=user_path, metavar="DIR", help="where the changed model goes (needed only for a run)"
+    )
+    parser.add_argument(
+        "--dry-run", "--dry_run", action="store_true", help="say what would change, and change nothing"
+    )
+
+
+def add_accelerator(parser: ArgumentParser) -> None:
+    parser.add_argument(
+        "--accelerator", metavar="WHICH", help="cpu (default), gpu, auto, or a device such as cuda:1"
+    )
+
+
+def accept_data_keys(parser: ArgumentParser, *own_flags: str) -> None:
+    """Let any flag but ``own_flags`` be a key that says how to read labelled data."""
+    parser.epilog = "Keys that say how to read the data are flags too, as in --data.label_column species."
+    parser.set_defaults(own_flags=("--help", *own_flags))
+
+
+def data_keys(args: Namespace) -> dict[str, Any]:
+    options = {}
+    for key, text in args.overrides.items():
+        if not key.startswith("data."):
+            raise CRWNError(f"--{key} is no flag of crwn {args.command}: see crwn {args.command} --help")
+        options[key.removeprefix("data.")] = text if key.endswith("_column") else parse_yaml(text, f"--{key}")
+    return options
+
+
+def stored_where(args: Namespace) -> str:
+    """Return the last line of a command that changes a model."""
+    return (
+        "This was a dry run: nothing has changed."
+        if args.dry_run
+        else f"The model is in {args.out or args.folder}"
+    )
 
 
 def add_search_arguments(parser: ArgumentParser) -> tuple[str, ...]:

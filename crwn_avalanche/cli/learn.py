@@ -1,43 +1,57 @@
-"""add classes, examples or a task to a stored model, without its old data"""
+"""make a model from labelled images, or add classes, examples or a task to one"""
 
 from argparse import SUPPRESS, ArgumentParser, Namespace
 
 import crwn_avalanche as crwn
-from crwn_avalanche._utils.errors import CRWNError
 from crwn_avalanche._utils.paths import user_path
 from crwn_avalanche._utils.text import counted
-from crwn_avalanche.experiments.config.yaml_file import parse_yaml
+from crwn_avalanche.cli._arguments import (
+    accept_data_keys,
+    add_accelerator,
+    add_model_arguments,
+    data_keys,
+    stored_where,
+)
 from crwn_avalanche.experiments.terminal import say
+
+_OPTIONS = ("out", "task", "relabel", "dry_run", "backbone", "backbone_size", "centroids", "accelerator")
 
 
 def add_arguments(parser: ArgumentParser) -> None:
-    parser.epilog = "Keys that say how to read the data are flags too, as in --data.label_column species."
-    parser.set_defaults(own_flags=("--out", "--task", "--choose-again", "--help"))
-    parser.add_argument(
-        "folder", type=user_path, metavar="DIR", help="a run, or a model that has grown before"
-    )
+    accept_data_keys(parser, "--choose-again", *(f"--{name}" for name in _OPTIONS))
+    add_model_arguments(parser)
     parser.add_argument("images", type=user_path, metavar="PATH", help="labelled data, as a run reads it")
-    parser.add_argument("--out", type=user_path, metavar="DIR", help="where the grown model of a run goes")
     parser.add_argument("--task", metavar="NAME", help="the task that the images belong to")
+    parser.add_argument("--relabel", action="store_true", help="known images take their new label")
+    add_accelerator(parser)
     parser.add_argument("--choose-again", action="store_true", help=SUPPRESS)
+    new = parser.add_argument_group("for a new model")
+    new.add_argument(
+        "--backbone", metavar="NAME", help="a pretrained network, or none (default: facebook/dinov2-small)"
+    )
+    new.add_argument(
+        "--backbone_size", type=int, metavar="PIXELS", help="the side of the images that it gets"
+    )
+    new.add_argument("--centroids", type=int, metavar="N", help="how many centroids each class keeps")
 
 
 def execute(args: Namespace) -> None:
-    options = {}
-    for key, text in args.overrides.items():
-        if not key.startswith("data."):
-            raise CRWNError(f"--{key} is no flag of crwn learn: see crwn learn --help")
-        options[key.removeprefix("data.")] = text if key.endswith("_column") else parse_yaml(text, f"--{key}")
-    update = crwn.learn(args.folder, args.images, out=args.out, task=args.task, **options)
-    if update.task is not None:
+    options = data_keys(args) | {name: getattr(args, name) for name in _OPTIONS}
+    update = crwn.learn(args.folder, args.images, **options)
+    if update.created:
+        say(f"New model: {args.folder}")
+    elif update.task is not None:
         say(f"New task: {update.task}")
     for name, count in update.images.items():
         say(f"{name}: {counted(count, 'image')}" + (", a new class" if name in update.new_classes else ""))
+    if update.relabelled:
+        say(f"Of these, known under another label: {counted(update.relabelled, 'image')}")
+    for name in update.removed_classes:
+        say(f"{name}: removed, since it has no image left")
     if update.skipped:
         say(f"Left out, as learned already: {counted(update.skipped, 'image')}")
-    if update.accuracy is not None:
-        basis = counted(update.tested, "held-out image") if update.tested else "all classes' held-out images"
-        say(f"Accuracy on {basis}: {update.accuracy:.1%}")
-    elif update.images:
-        say("There were too few images to hold any out.")
-    say(f"The model is in {args.out or args.folder}")
+    if update.estimate is not None:
+        say(f"Held-out accuracy: {update.estimate}")
+    elif update.images and not args.dry_run:
+        say("There are too few distinct images to estimate the accuracy: score the model with crwn evaluate.")
+    say(stored_where(args))

@@ -68,7 +68,7 @@ def assemble(
     Args:
         spelled: What to call classes that are labelled by number.
     """
-    labels, preprocessing = class_names_of(tasks, options), _preprocessing(tasks, options)
+    labels, preprocessing = class_names_of(tasks, options), preprocessing_of(tasks, options)
     tasks, duplicates = check_duplicates(tasks, options)
     steps = steps_of(options.augment)
     named = [
@@ -186,7 +186,8 @@ def _complete(task: str, splits: Splits, holdouts: Mapping[str, GroupedHoldout],
     return splits
 
 
-def _preprocessing(tasks: SplitsByTask, options: Options) -> Preprocessing:
+def preprocessing_of(tasks: SplitsByTask, options: Options) -> Preprocessing:
+    """Return the shape and normalisation that the options ask for, or that suit the data."""
     first, *others = (subset.source for splits in tasks.values() for subset in splits.values())
     for source in others:
         if source.shape != first.shape and 1 in (len(source.shape), len(first.shape)):

@@ -141,13 +141,17 @@ def _is_clutter(name: str, suffixes: frozenset[str]) -> bool:
 
 
 @contextmanager
-def open_image(path: Path) -> Iterator[tuple[Image.Image, io.BytesIO]]:
-    """Open an image, and its file's bytes. Whatever fails here or within the block is reported with its name."""
-    if not path.is_file():
+def open_image(path: Path, content: bytes | None = None) -> Iterator[tuple[Image.Image, io.BytesIO]]:
+    """Open an image, and its file's bytes. Whatever fails here or within the block is reported with its name.
+
+    Args:
+        content: Those bytes, if the caller has them. ``path`` is then only a name.
+    """
+    if content is None and not path.is_file():
         raise CRWNError(f"{path} is not a file" if path.exists() else f"{path} does not exist")
     try:
         # Given a name, Pillow maps an uncompressed TIFF into memory, and garbles one that is stored on its side.
-        file = io.BytesIO(path.read_bytes())
+        file = io.BytesIO(content := path.read_bytes() if content is None else content)
         image = Image.open(file, formats=_formats())
         if image.width * image.height > MAX_PIXELS:
             raise Image.DecompressionBombError
@@ -160,7 +164,7 @@ def open_image(path: Path) -> Iterator[tuple[Image.Image, io.BytesIO]]:
     except (Image.DecompressionBombError, Image.DecompressionBombWarning):
         raise CRWNError(f"{path} has more than the limit of {MAX_PIXELS:,} pixels. Scale it down.") from None
     except UnidentifiedImageError:
-        cause = "is damaged, or in a format that Pillow does not read" if path.stat().st_size else "is empty"
+        cause = "is damaged, or in a format that Pillow does not read" if content else "is empty"
         raise CRWNError(f"{path} {cause}") from None
     except (OSError, ValueError, SyntaxError, EOFError, TypeError, RuntimeError, IndexError) as error:
         raise CRWNError(f"cannot read the image {path}: {error}") from None  # Pillow raises all of these
@@ -173,9 +177,9 @@ def is_grey(image: Image.Image) -> bool:
     return Image.getmodebase(image.mode) == "L"
 
 
-def read_image(path: Path) -> Tensor:
+def read_image(path: Path, content: bytes | None = None) -> Tensor:
     """Read a file as ``(1 or 3, height, width)`` in [0, 1], upright, with transparent parts on white."""
-    with open_image(path) as (image, _):
+    with open_image(path, content) as (image, _):
         return as_floats(torch.from_numpy(decode(image, str(path))))
 
 

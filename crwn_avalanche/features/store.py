@@ -6,7 +6,6 @@ SQLite's transactions are what makes a killed run lose only its last few images,
 
 import contextlib
 import dataclasses
-import hashlib
 import json
 import re
 import sqlite3
@@ -20,22 +19,11 @@ from torch import Tensor
 
 from crwn_avalanche._utils.errors import CRWNError
 from crwn_avalanche._utils.paths import cache_folder
+from crwn_avalanche.data.digests import image_keys
 
 FORMAT_VERSION = 2
 _NAME = re.compile(r"[0-9a-f]{32}\.sqlite")
 _WAIT_SECONDS = 600
-
-
-def image_keys(images: Tensor) -> list[bytes]:
-    """A digest of each image's values, which is the same in whatever data set, split or order it stands."""
-    return [
-        hashlib.sha256(image.data).digest()[:16] for image in images.float().contiguous().numpy(force=True)
-    ]
-
-
-def pixel_keys(pixels: Tensor) -> list[bytes]:
-    """Return ``image_keys`` for values from 0 to 1, rounded to 16 bits so that no device's arithmetic shows."""
-    return image_keys((pixels.float() * 65535).round_().add_(0.0))  # adding turns -0 into 0
 
 
 @dataclasses.dataclass(frozen=True)
@@ -91,6 +79,16 @@ class FeatureStore:
             database.execute("INSERT OR IGNORE INTO about VALUES (?, ?)", [FORMAT_VERSION, json.dumps(about)])
             database.executemany("INSERT OR IGNORE INTO features VALUES (?, ?, ?)", rows)
 
+    def remove(self, digests: Tensor) -> None:
+        """Delete the features of the images with these ``image_digests``, and overwrite their bytes in the file."""
+        starts = [digest.to_bytes(8, "little", signed=True) for digest in digests.tolist()]
+        with self._opened() as database:
+            database.execute("PRAGMA secure_delete = ON")
+            database.executemany(
+                "DELETE FROM features WHERE image BETWEEN ? AND ?",
+                [(start, start + b"\xff" * 8) for start in starts],
+            )
+
     def summary(self) -> dict[str, Any]:
         with self._opened() as database:
             (about,) = database.execute("SELECT encoder FROM about").fetchone() or ["{}"]
@@ -127,3 +125,10 @@ def feature_stores() -> list[FeatureStore]:
     """Return all files of the store, those of other formats too, so that they can be listed and cleared."""
     paths = sorted(cache_folder().glob("features-*/*"))
     return [FeatureStore(path) for path in paths if _NAME.fullmatch(path.name)]
+
+
+def remove_from_stores(digests: Tensor) -> None:
+    """Delete the features that any encoder has stored for these images."""
+    for store in feature_stores():
+        if store.path.parent == FeatureStore.of("").path.parent:
+            store.remove(digests)

@@ -212,10 +212,6 @@ class ContinualModel(_RecordsArguments):
             if not pair[0].startswith(frozen)
         )
 
-    def remember(self, digests: Tensor, labels: Tensor) -> None:
-        """Note that the images with these ``image_digests`` were learned, under these labels."""
-        self.image_digests = self.image_digests.extended(digests, labels)
-
     def storing(self) -> AbstractContextManager:
         """Return a context in which the features that a backbone computes are written to the feature store."""
         return nullcontext() if self.backbone is None else self.backbone.storing()

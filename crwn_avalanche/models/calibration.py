@@ -9,7 +9,7 @@ from torch import Tensor
 
 # The share of the known classes' own images that is flagged as unknown.
 _FLAGGED = 0.05
-_FEWEST_TO_FLAG = 20
+FEWEST_TO_FLAG = 20
 
 
 @dataclasses.dataclass(frozen=True)
@@ -22,12 +22,14 @@ class Calibration:
         examples: How many examples these rest on.
         knee: Above it, scores count by their logarithm. A regression's score is itself much like a probability,
             so no factor alone makes its softmax right for both the sure and the unsure images.
+        external: Whether it was fitted to the user's labelled data. Updates then leave it as it is.
     """
 
     scale: float
     floor: float
     examples: int
     knee: float | None = None
+    external: bool = False
 
     def logits(self, scores: Tensor) -> Tensor:
         return _bent(scores, self.knee) * self.scale
@@ -35,7 +37,7 @@ class Calibration:
     @property
     def flags(self) -> bool:
         """Whether ``floor`` rests on enough examples to be used."""
-        return self.examples >= _FEWEST_TO_FLAG
+        return self.examples >= FEWEST_TO_FLAG
 
     def is_unknown(self, scores: Tensor) -> Tensor:
         return (scores.amax(1) < self.floor) & self.flags

@@ -3,6 +3,7 @@
 import dataclasses
 import re
 import unicodedata
+from collections.abc import Sequence
 from typing import Any, Protocol
 
 import torch
@@ -12,6 +13,7 @@ from torch import Tensor
 from crwn_avalanche._utils.errors import CRWNError, suggest
 from crwn_avalanche.data.preprocessing import Preprocessing
 from crwn_avalanche.models.calibration import Calibration
+from crwn_avalanche.models.estimate import Estimate
 from crwn_avalanche.models.recipe import ruled_out
 
 _FIELDS = {
@@ -127,8 +129,20 @@ class TaskCatalog:
 
     @calibration.setter
     def calibration(self, calibration: Calibration | None) -> None:
-        if calibration is not None:
-            self._stored["calibration"] = dataclasses.asdict(calibration)
+        self._put("calibration", calibration)
+
+    @property
+    def estimate(self) -> Estimate | None:
+        """A ``CentroidNet``'s own estimate of its accuracy."""
+        return Estimate(**self._stored["estimate"]) if "estimate" in self._stored else None
+
+    @estimate.setter
+    def estimate(self, estimate: Estimate | None) -> None:
+        self._put("estimate", estimate)
+
+    def _put(self, key: str, value: Calibration | Estimate | None) -> None:
+        self._stored.pop(key, None)
+        self._stored.update({key: dataclasses.asdict(value)} if value else {})
 
     def probabilities(self, logits: Tensor) -> Tensor:
         return (self.calibration.logits(logits) if self.calibration else logits).softmax(1)
@@ -141,6 +155,37 @@ class TaskCatalog:
     @common_names.setter
     def common_names(self, names: list[str]) -> None:
         self._stored["class_names"] = list(names)
+
+    def rename_class(self, old: str, new: str) -> None:
+        self.common_names = [new if name == old else name for name in self.class_names(None)]
+        for task in map(self.__getitem__, self._model.task_labels):
+            names = task.class_names and [new if name == old else name for name in task.class_names]
+            self.enter(dataclasses.replace(task, class_names=names))
+        self._unname_tasks({old})
+
+    def renumber_classes(self, outputs: Sequence[int | None], kept: Sequence[int]) -> list[int]:
+        """Follow a model whose outputs get these numbers, and return the tasks that are left without a class.
+
+        Args:
+            outputs: The new number of each output, or None if it goes.
+            kept: For each new number, the output whose name it has.
+        """
+        names, emptied = self.class_names(None), []
+        self.common_names = [names[output] for output in kept]
+        for task in map(self.__getitem__, self._model.task_labels):
+            classes = task.classes and sorted({new for c in task.classes if (new := outputs[c]) is not None})
+            emptied += [task.label] if task.classes and not classes else []
+            # Signatures are sums over examples, which may be those of a class that goes.
+            self.enter(Task(task.label, task.name, classes))
+        self._unname_tasks(set(names) - set(self.common_names))
+        return emptied
+
+    def _unname_tasks(self, classes: set[str]) -> None:
+        """Let the tasks that are called after any of these classes go by their labels."""
+        for name, label in self.named.items():
+            listed = f", {re.sub(r' and [0-9]+ more$', '', name)}, "
+            if any(f", {each}, " in listed for each in classes):
+                self.enter(dataclasses.replace(self[label], name=None))
 
     @property
     def named(self) -> dict[str, int]:
@@ -170,6 +215,14 @@ class TaskCatalog:
         """Return a name for each output. One that was given none goes by its number."""
         names = (label is not None and self[label].class_names) or self.common_names
         return [*names, *map(str, range(len(names), self._model.num_classes))]
+
+    def classes_of(self, label: int | None) -> list[str]:
+        """Return the names of the classes that the task, or with None any task, has had examples of."""
+        return [
+            name
+            for name, absent in zip(self.class_names(label), self.absent(label), strict=False)
+            if not absent
+        ]
 
     @property
     def shares_classes(self) -> bool:

@@ -89,19 +89,28 @@ class ClassMatcher:
 
     def _check_new(self, name: str) -> None:
         other = self._spellings.setdefault(_spelling(name), name)
-        if other != name and not (
-            len(name) == 1 and name.isalpha()
-        ):  # "a" and "A" are two of an alphabet's classes
-            raise CRWNError(
-                f"the class {name!r} differs from {other!r} only in case, spaces or zeros. Spell them alike if "
-                "they are one class, or set check_names to false if they are not."
-            )
+        check_spelling(
+            name,
+            [other],
+            "Spell them alike if they are one class, or set check_names to false if they are not.",
+        )
         spelled = not any(map(_NUMBER.fullmatch, self.names))
         if spelled and (number := _NUMBER.fullmatch(name)) and int(number[1]) < len(self.names):
             raise CRWNError(
                 f"the label {name} is a number, but the model's classes have names, such as {self.names[0]!r}. "
                 "Use the names, say what each number means with --data.class_names, or set check_names to false "
                 "if it is a new class."
+            )
+
+
+def check_spelling(name: str, others: Iterable[str], advice: str) -> None:
+    """Refuse a name that looks like another spelling of one of ``others``."""
+    if len(name) == 1 and name.isalpha():  # "a" and "A" are two of an alphabet's classes
+        return
+    for other in others:
+        if other != name and _spelling(other) == _spelling(name):
+            raise CRWNError(
+                f"the class {name!r} differs from {other!r} only in case, spaces or zeros. {advice}"
             )
 
 

@@ -1,37 +1,36 @@
-"""Classifying image files with a trained model."""
+"""Classifying images or vectors with a trained model."""
 
 import dataclasses
 import math
-import os
-from collections.abc import Iterable, Iterator, Sequence
-from pathlib import Path
+import numbers
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from crwn_avalanche._utils.errors import CRWNError
-from crwn_avalanche._utils.paths import user_path
+from crwn_avalanche._utils.errors import CRWNError, check_int
 from crwn_avalanche._utils.text import counted
-from crwn_avalanche.data.images import find_files, read_images
-from crwn_avalanche.models.abilities import InfersTask
-from crwn_avalanche.models.base import ContinualModel
+from crwn_avalanche.data.images import in_threads
 from crwn_avalanche.models.phases import evaluating
-
-_BATCH = 64
+from crwn_avalanche.serving.answers import BATCH, Answer, answer, task_label
+from crwn_avalanche.serving.folder import ModelOrFolder, opened
+from crwn_avalanche.serving.inputs import Input, inputs_in
 
 
 @dataclasses.dataclass(frozen=True)
 class Prediction:
-    """The predicted class of one file.
+    """The predicted class of one input.
 
     Attributes:
+        file: Its path, or else its position, as in ``input 2``.
         confidence: The probability of the class, among the classes of the task.
         task: The task's name, or None for a model that treats all tasks alike.
         task_from: ``given``; ``only`` if the model has one task; ``router``; ``inferred`` by the model's own
             method; or None.
         unknown: Whether the image is unlike every task, says a router, or every class, says a closed-form
             model. None where neither was asked.
+        score: What a ``threshold`` is compared with: a calibrated model's best score, or else the confidence.
+        top: The likeliest classes with their probabilities, the best first.
     """
 
     file: str
@@ -40,6 +39,8 @@ class Prediction:
     task: str | None
     task_from: str | None
     unknown: bool | None
+    score: float
+    top: list[tuple[str, float]]
 
 
 class UnreadableImages(CRWNError):
@@ -60,111 +61,64 @@ class UnreadableImages(CRWNError):
 
 
 def predict(
-    model: ContinualModel, images: Path | str | Sequence[Path | str], task: str | int | None = None
+    model: ModelOrFolder,
+    images: Any,
+    task: str | int | None = None,
+    *,
+    top: int = 1,
+    threshold: float | None = None,
+    accelerator: str | None = None,
 ) -> list[Prediction]:
-    """Classify image files, or all the images under folders, with the preprocessing of the model's data.
+    """Classify images or vectors, with the preprocessing of the model's data.
 
     Args:
-        model: A trained model.
-        images: A file, a folder, or a list of them.
+        model: A trained model, or its folder.
+        images: A file, a folder, a PIL image, a file's bytes, an array or an ``.npz`` file; or a list of them.
+            An array is one input or a batch. Its pixels are bytes, or floats from 0 to 1, with colours as RGB.
         task: A name or a label. A model with several tasks needs it, unless it can tell an image's task itself.
+        top: How many of the likeliest classes each prediction lists.
+        threshold: An input whose ``score`` is below this is unknown. By default the model's own.
+        accelerator: As for ``learn``.
 
     Raises:
         UnreadableImages: If a file is missing or damaged. The error holds the other files' predictions.
     """
+    check_int("top", top)
+    check_threshold(threshold)
+    model = opened(model, accelerator)
     preprocessing = model.catalog.inputs
-    if not preprocessing.takes_images:
-        raise CRWNError(
-            "the model does not say how an image file becomes its input: it learned from features, from "
-            "values that were normalised already, or from a benchmark of another library. Call it on "
-            "tensors, or set model.metadata['preprocessing'] to the shape, mean and std of its images."
-        )
-    if model.needs_task_labels and not model.tasks:
-        raise CRWNError("the model has learned no task yet")
-    label = None if task is None else model.catalog.find(task)
-    if label is None and not _finds_task(model):
-        raise CRWNError(
-            f"the model has {len(model.tasks)} tasks and no router to tell them apart: name one with --task (in "
-            "Python, task=), or train with --strategy.router true. "
-            f"The tasks include {', '.join(repr(model.catalog.name(each)) for each in model.task_labels[:10])}."
-        )
-    files = _files(images)
+    inputs, label = inputs_in(images, preprocessing), task_label(model, task)
     predictions: list[Prediction] = []
     problems: dict[str, str] = {}
+
+    def read(each: Input) -> Tensor | None:
+        try:
+            return each.read()
+        except CRWNError as error:
+            problems[each.name] = str(error)
+            return None
+
     with evaluating(model):
-        for start in range(0, len(files), _BATCH):
-            names, pixels = [], []
-            for file in files[start : start + _BATCH]:
-                try:
-                    pixels.append(read_images([file], preprocessing.shape))
-                    names.append(str(file))
-                except CRWNError as error:
-                    problems[str(file)] = str(error)
-            if pixels:
-                answers = _answers(model, preprocessing.normalise(torch.cat(pixels)).to(model.device), label)
-                predictions += [
-                    Prediction(name, *answer) for name, answer in zip(names, answers, strict=True)
-                ]
+        for start in range(0, len(inputs), BATCH):
+            batch = inputs[start : start + BATCH]
+            pairs = zip(batch, in_threads(read, batch), strict=True)
+            if readable := [(each.name, values) for each, values in pairs if values is not None]:
+                names, values = zip(*readable, strict=True)
+                answers = answer(model, preprocessing.normalise(torch.stack(values)), label, threshold)
+                predictions += [_prediction(*pair, top) for pair in zip(names, answers, strict=True)]
     if problems:
-        raise UnreadableImages(problems, predictions)
+        in_order = {each.name: problems[each.name] for each in inputs if each.name in problems}
+        raise UnreadableImages(in_order, predictions)
     return predictions
 
 
-def _finds_task(model: ContinualModel) -> bool:
-    """Return whether the model can answer without being told the task."""
-    routed = model.router is not None and len(model.router.tasks) > 0
-    return routed or not model.needs_task_labels or len(model.tasks) == 1 or isinstance(model, InfersTask)
+def check_threshold(threshold: object) -> None:
+    if threshold is not None and (not isinstance(threshold, numbers.Real) or math.isnan(threshold)):
+        raise CRWNError(f"threshold must be a number, not {threshold!r}")
 
 
-def _files(images: Any) -> list[Path]:
-    if not isinstance(images, Iterable) or isinstance(images, str | Tensor):
-        images = [images]
-    images = list(images)
-    if others := [type(image).__name__ for image in images if not isinstance(image, os.PathLike | str)]:
-        raise CRWNError(
-            f"predict takes the paths of files or folders, not a {others[0]}. For tensors, call "
-            "model(x, task_label)."
-        )
-    files = []
-    for path in (user_path(image) for image in images):
-        found = find_files(path, strict=False) if path.is_dir() else [path]
-        if not found:
-            raise CRWNError(f"there are no images in {path}")
-        files += found
-    return files
-
-
-def _answers(
-    model: ContinualModel, x: Tensor, label: int | None
-) -> Iterator[tuple[str, float, Any, Any, Any]]:
-    """Yield the fields of a ``Prediction`` after its file, for each input."""
-    unknown: list[Any] = [None] * len(x)
-    labels: list[Any]
-    logits = source = None
-    if label is not None:
-        labels, source = [label] * len(x), "given"
-    elif model.router is not None and model.router.tasks:
-        route = model.router.route(model, x)
-        labels, source, unknown = route.tasks.tolist(), "router", route.unknown.tolist()
-        if model.catalog.shares_classes:  # otherwise the tasks' probabilities cannot be mixed
-            logits = model(x).cpu().masked_fill(model.catalog.absent(None), -math.inf)
-    elif not model.needs_task_labels:
-        labels = [None] * len(x)
-    elif len(model.tasks) == 1:
-        labels, source = model.task_labels * len(x), "only"
-    else:
-        assert isinstance(model, InfersTask)
-        labels, source = model.infer_task(x, per_image=True).tolist(), "inferred"
-    if logits is None:
-        logits = model.classify(
-            model.encode(x), torch.tensor(labels) if model.needs_task_labels else None
-        ).cpu()
-        logits = logits.masked_fill(torch.stack([model.catalog.absent(each) for each in labels]), -math.inf)
-    if (calibration := model.catalog.calibration) and source != "router":  # a router's logits are no scores
-        unknown = calibration.is_unknown(logits).tolist()
-    confidences, classes = model.catalog.probabilities(logits.float()).max(1)
-    for each, best, confidence, flag in zip(
-        labels, classes.tolist(), confidences.tolist(), unknown, strict=True
-    ):
-        task = None if each is None else model.catalog.name(each)
-        yield model.catalog.class_names(each)[best], confidence, task, source, flag
+def _prediction(name: str, given: Answer, top: int) -> Prediction:
+    outputs = given.logits.argsort(descending=True, stable=True)[:top].tolist()
+    outputs = outputs[:1] + [output for output in outputs[1:] if given.logits[output] > -math.inf]
+    ranked = [(given.names[output], float(given.probabilities[output])) for output in outputs]
+    return Prediction(name, *ranked[0], given.task, given.task_from, given.unknown, given.score, ranked)

@@ -12,7 +12,7 @@ import os
 import re
 import uuid
 import zlib
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -50,6 +50,11 @@ class Checkpoint:
     def digest(self) -> str:
         """The digest of the document, with its history, as it was last read or written."""
         return self._digest.hexdigest()
+
+    @property
+    def is_current(self) -> bool:
+        """Whether what was last read has today's format."""
+        return self._version == FORMAT_VERSION
 
     def is_foreign(self) -> bool:
         """Whether the folder holds a checkpoint other than the one this object last read or wrote."""
@@ -137,6 +142,14 @@ class Checkpoint:
         write_json(self._head, self._summary(self._length + len(line), digest, FORMAT_VERSION))
         self._version = FORMAT_VERSION
         self._length, self._digest, self._document = self._length + len(line), digest, document
+        self.sweep()
+
+    def keep(self, names: Iterable[str]) -> None:
+        """Count these stored files as in use, as ``put`` does its own."""
+        self._in_use.update(names)
+
+    def sweep(self) -> None:
+        """Remove all other journals, and the tensors that were not ``put`` or kept since the last sweep."""
         keep = {self._journal.name, *(f"{name}.safetensors" for name in self._in_use)}
         self._in_use = set()
         for folder in filter(Path.is_dir, (self.folder, self.folder / "tensors")):

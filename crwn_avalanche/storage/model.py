@@ -149,7 +149,18 @@ def restore_model(model: ContinualModel, stored: dict[str, Any], checkpoint: Che
 
 def _tensors(stored: dict[str, Any], checkpoint: Checkpoint) -> tuple[dict[str, Tensor], KnownImages]:
     state = {key: tensor for name in stored["files"].values() for key, tensor in checkpoint.get(name).items()}
-    return state, KnownImages(**checkpoint.get(stored["images"])) if "images" in stored else KnownImages()
+    return state, stored_images(stored, checkpoint)
+
+
+def stored_images(stored: dict[str, Any], checkpoint: Checkpoint) -> KnownImages:
+    return KnownImages(**checkpoint.get(stored["images"])) if "images" in stored else KnownImages()
+
+
+def files_of(stored: dict[str, Any] | None) -> list[str]:
+    """Return the names of the files that a model's entry in the document needs."""
+    if stored is None:
+        return []
+    return [*stored["files"].values(), *([stored["images"]] if "images" in stored else ())]
 
 
 def _fill(model: ContinualModel, stored: dict[str, Any], state: dict[str, Tensor], source: Path) -> None:

@@ -36,6 +36,7 @@ class Snapshot:
         self._tasks = [(owner.tasks, dict(owner.tasks.items())) for owner in owners]
         self._pending_fits = {} if model.router is None else dict(model.router.pending_fits)
         self._copies: list[tuple[Tensor, Tensor]] = []
+        self._undrawn = copy.deepcopy(model.encoder) if model.awaits_filters else None
         self._roll_back = model.savepoint() if isinstance(model, ClosedFormModel) else lambda: None
 
     def keep(self, tensors: Iterable[Tensor]) -> None:
@@ -53,3 +54,5 @@ class Snapshot:
             tensor.copy_(before_training)
         self._roll_back()
         self._model.metadata = self._metadata
+        if self._undrawn is not None:
+            self._model.encoder = self._undrawn

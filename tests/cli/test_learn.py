@@ -54,7 +54,7 @@ def test_it_equals_one_run_on_everything_and_leaves_the_run_alone(capsys):
     before = files("run")
     assert main(["learn", "run", "more", "--out", "grown"]) == 0
     said = capsys.readouterr().out
-    assert "a: 10 images, a new class\nm: 10 images\n" in said and "held-out images: 100.0%" in said
+    assert "a: 10 images, a new class\nm: 10 images\n" in said
     assert files("run") == before
 
     grown = crwn.load("grown")
@@ -104,7 +104,8 @@ def test_a_new_task_leaves_the_old_ones_as_they_were():
         (["run", "mislabelled", "--out", "grown"], "labelled 'n', but the model has learned it as 'm'"),
         (["run", "1", "--out", "grown"], "the label 1 is a number"),
         (["run", "more", "--out", "grown", "--data.size", "3"], "an option cannot be 'size'"),
-        (["run", "more", "--out", "grown", "--relabel", "3"], "no flag of crwn learn"),
+        (["run", "more", "--out", "grown", "--relable", "3"], "no flag of crwn learn"),
+        (["run", "more", "--out", "grown", "--relabel"], "ClosedFormNet cannot change an image's label"),
         (["run", "nothing", "--out", "grown"], "nothing"),
         (["run", "twins", "--out", "grown"], "only in case, spaces"),
         (["run", "twice", "--out", "grown"], "one image is in the classes"),
@@ -269,8 +270,9 @@ def test_a_load_that_an_update_overtakes_gives_the_new_model(monkeypatch):
     def after_an_update(checkpoint, name):
         monkeypatch.setattr(Checkpoint, "get", get)
         crwn.learn("grown", "b")
+        crwn.rename("grown", "a", "z")  # until this second update, `undo` keeps the files that are being read
         return get(checkpoint, name)
 
     monkeypatch.setattr(Checkpoint, "get", after_an_update)
     model = crwn.load("grown")
-    assert (model.catalog.common_names, len(model.image_digests)) == (["m", "n", "a", "b"], 50)
+    assert (model.catalog.common_names, len(model.image_digests)) == (["m", "n", "z", "b"], 50)

@@ -96,6 +96,17 @@ def test_a_backbone_and_a_router_go_inside(tmp_path):
     assert_agree(model, exported(model, tmp_path, routed=True), (None,))
 
 
+@pytest.mark.parametrize("linear", [False, True])
+def test_a_centroid_net_is_exported_with_either_read_out(tmp_path, linear):
+    model = make("CentroidNet", centroids=8)
+    model.partial_fit((images(60) - MEAN) / STD, torch.arange(60) % 4)
+    if linear:
+        model.readout.settings[1] = 0
+        model.readout.restore(model.memory)
+    export_onnx(model, tmp_path / "model.onnx")
+    assert_agree(model, onnxruntime.InferenceSession(tmp_path / "model.onnx"), [None])
+
+
 def test_what_cannot_be_exported(tmp_path, monkeypatch):
     with pytest.raises(CRWNError, match="learned no task"):
         export_onnx(crwn.FlyNet(8), tmp_path / "a.onnx")

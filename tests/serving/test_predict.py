@@ -180,9 +180,8 @@ def test_from_a_config_to_a_prediction_by_commands(root, tmp_path, capsys, data,
 
 
 @pytest.mark.parametrize("images", [torch.zeros(1, 28, 28), [torch.zeros(1, 28, 28)], Image.new("L", (9, 9))])
-def test_predict_takes_paths_only(images):
+def test_one_image_in_memory_gives_one_prediction(images):
     model = FlyNet(expansion=1)
     model.add_task(0)
     model.metadata["preprocessing"] = {"shape": [1, 28, 28], "mean": [0.5], "std": [0.5]}
-    with pytest.raises(CRWNError, match="takes the paths"):
-        predict(model, images)
+    assert [each.file for each in predict(model, images)] == ["input 0"]

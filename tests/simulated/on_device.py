@@ -279,6 +279,22 @@ def test_a_model_that_lies_there_predicts_grows_and_exports(photos):
     assert runtime.InferenceSession("closed.onnx").get_outputs()[0].shape[1] == 2 and there.device == DEVICE
 
 
+def test_a_model_is_kept_up_to_date_there(photos):
+    for where in ("cpu", "simulated"):
+        command("learn", where, "photos/a", "--backbone=none", f"--accelerator={where}")
+        Path("photos/a/x").rename("photos/a/z")
+        command("learn", where, "photos/a", "--relabel", f"--accelerator={where}")
+        Path("photos/a/z").rename("photos/a/x")
+    here, there = crwn.load("cpu"), crwn.load("simulated", DEVICE)
+    assert largest_difference(on_cpu(there), on_cpu(here)) < 1e-4
+    assert crwn.evaluate("cpu", "photos/b", accelerator="simulated") == crwn.evaluate("cpu", "photos/b")
+    for model in (here, there):
+        crwn.merge(model, "cpu")
+        crwn.forget(model, "z")
+    scores = [[each.score for each in crwn.predict(model, "photos/b")] for model in (here, there)]
+    assert scores[0] == pytest.approx(scores[1], abs=1e-4)
+
+
 def test_tasks_are_blended_saved_and_loaded_there(tmp_path):
     strategy = strategy_for(small(crwn.FlyNet), **THERE)
     strategy.train(images().train_stream)

@@ -10,7 +10,7 @@ from crwn_avalanche._utils.errors import CRWNError
 from crwn_avalanche._utils.registry import register
 from crwn_avalanche.avalanche.strategies.base import ContinualStrategy
 from crwn_avalanche.avalanche.strategies.data_parallel import shared_logits
-from crwn_avalanche.models.closed_form.base import MOST_CLASSES, ClosedFormModel
+from crwn_avalanche.models.closed_form.base import MOST_CLASSES, Batch, ClosedFormModel
 from crwn_avalanche.models.closed_form.net import ClosedFormNet
 from crwn_avalanche.training.features import cached_origin
 
@@ -47,16 +47,14 @@ class ClosedForm(ContinualStrategy):
     @torch.no_grad()
     def training_epoch(self, **kwargs: Any) -> None:
         """Learn the experience in one pass. Plugins hear of no backward pass and no step, since there is none."""
-        images: list[tuple[Tensor, Tensor]] = []
-        self.model.learn_batches(self._encoded_batches(images, **kwargs))
-        self.model.remember(*map(torch.cat, zip(*images, strict=True)))
+        self.model.learn_batches(self._encoded_batches(**kwargs))
 
-    def _encoded_batches(self, images: list, **kwargs: Any) -> Iterator[tuple[Tensor, Tensor]]:
-        """Yield each batch's features and labels once the plugins have seen it, and add its digests to ``images``."""
+    def _encoded_batches(self, **kwargs: Any) -> Iterator[Batch]:
+        """Yield each batch's features, labels and digests once the plugins have seen it."""
         for batch in self.dataloader:
             self.mbatch = batch
             self._unpack_minibatch()
-            images.append((self._features.digests(self.model, self.mbatch), self.mb_y))
+            digests = self._features.digests(self.model, self.mbatch)
             self._before_training_iteration(**kwargs)
             self._before_forward(**kwargs)
             with self.fabric.autocast():
@@ -65,7 +63,7 @@ class ClosedForm(ContinualStrategy):
             self._after_forward(**kwargs)
             self.loss = self.criterion()
             self._after_training_iteration(**kwargs)
-            yield features, self.mb_y
+            yield features, self.mb_y, digests
         self._guard.settle()
 
     def _encoded(self) -> Tensor:

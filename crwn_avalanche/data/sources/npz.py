@@ -9,7 +9,9 @@ import tempfile
 import weakref
 import zipfile
 import zlib
+from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -103,24 +105,52 @@ def read_npz(path: Path, options: Options) -> SplitsByTask:
         raise CRWNError(f"there are no .npz files in {path}")
     tasks: SplitsByTask = {}
     for file in files:
-        try:
+        if file.stem.lower() in SPLIT_NAMES:
+            raise CRWNError(
+                f"{file} would be a task called {file.stem!r}. Put a task's splits in one file. {_EXPECTED}"
+            )
+        with _reading(file):
             found = _read_file(file, options)
-        except CRWNError:
-            raise
-        except (OSError, ValueError, EOFError, RuntimeError, zipfile.BadZipFile, zlib.error) as error:
-            raise CRWNError(f"cannot read {file} as an .npz file: {error}") from None
         if repeated := tasks.keys() & found.keys():
             raise CRWNError(f"{file} holds the task {min(repeated)!r}, and so does an earlier file")
         tasks.update(found)
     return {name: tasks[name] for name in select_tasks(sorted(tasks, key=natural_key), options.task_order)}
 
 
+def read_one(path: Path, options: Options) -> SplitsByTask:
+    """Read a file that the user has picked for one purpose, so that it may be called ``train`` or ``test``."""
+    with _reading(path):
+        tasks = _read_file(path, options)
+    return {name: tasks[name] for name in select_tasks(sorted(tasks, key=natural_key), options.task_order)}
+
+
+def read_inputs(path: Path) -> Any:
+    """Return the one array of inputs in a file, whose rows are read by indexing it. Labels are ignored."""
+    with _reading(path), zipfile.ZipFile(path) as archive:
+        keys = [name.removesuffix(".npy") for name in archive.namelist()]
+        inputs = keys if len(keys) == 1 else [key for key in keys if _role_of(key) == "x"]
+        if len(inputs) != 1:
+            raise CRWNError(f"{path} must have one array of inputs, called x, but it has the arrays {keys}")
+        array = _StoredArray(archive, path, inputs[0])
+        return np.atleast_2d(array.load()) if array.by_column or len(array.shape) < 2 else array
+
+
+@contextlib.contextmanager
+def _reading(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except CRWNError:
+        raise
+    except (OSError, ValueError, EOFError, RuntimeError, KeyError, zipfile.BadZipFile, zlib.error) as error:
+        raise CRWNError(f"cannot read {path} as an .npz file: {error}") from None
+
+
+def _role_of(key: str) -> str | None:
+    return _ROLES.get("_".join(word for word in key.lower().split("_") if word not in SPLIT_NAMES))
+
+
 def _read_file(path: Path, options: Options) -> SplitsByTask:
     name = plain_name(path.stem)
-    if name.lower() in SPLIT_NAMES:
-        raise CRWNError(
-            f"{path} would be a task called {name!r}. Put a task's splits in one file. {_EXPECTED}"
-        )
     tasks: SplitsByTask = {}
     with zipfile.ZipFile(path) as archive:
         for split, keys in _sort_keys(archive, path, options).items():
@@ -149,8 +179,7 @@ def _sort_keys(archive: zipfile.ZipFile, path: Path, options: Options) -> dict[s
     for key in keys:
         words = key.lower().split("_")
         split = next((SPLIT_NAMES[word] for word in words if word in SPLIT_NAMES), "train")
-        role = _ROLES.get("_".join(word for word in words if word not in SPLIT_NAMES))
-        if role is None:
+        if (role := _role_of(key)) is None:
             left_out.append(key)
         elif (other := splits.setdefault(split, {}).setdefault(role, key)) != key:
             raise CRWNError(f"{path} has both {other!r} and {key!r}, which mean the same. Keep one.")

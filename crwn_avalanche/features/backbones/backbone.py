@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from crwn_avalanche._utils.devices import without_autocast
 from crwn_avalanche._utils.digests import tensors_digest
 from crwn_avalanche._utils.errors import CRWNError, check_choice
+from crwn_avalanche.data.digests import pixel_keys
 from crwn_avalanche.data.preprocessing import Preprocessing
 from crwn_avalanche.features.backbones import describe_network, open_network, rebuild_network
 from crwn_avalanche.features.backbones.base import Network, agree, library
@@ -20,7 +21,7 @@ from crwn_avalanche.features.backbones.from_transformers import renamed
 from crwn_avalanche.features.backbones.transform import ImageTransform
 from crwn_avalanche.features.chunks import in_chunks
 from crwn_avalanche.features.encoders.base import exporting
-from crwn_avalanche.features.store import FeatureStore, pixel_keys
+from crwn_avalanche.features.store import FeatureStore
 
 # On a CPU, eight images of 224 px at a time are the fastest: their activations stay in the cache.
 _CPU_PIXELS, _GPU_PIXELS = 8 * 224 * 224, 128 * 224 * 224

@@ -21,6 +21,8 @@ from crwn_avalanche.models.tasks import TaskState
 # A label beyond this is an identifier or a mistake, and each class below it would take a row.
 MOST_CLASSES = 100_000
 BATCH = 512
+# Results of `encode`, their labels, and the digests of their inputs if those are known.
+Batch = tuple[Tensor, Tensor, Tensor | None]
 
 
 class ClosedFormModel(EncodedModel):
@@ -80,51 +82,76 @@ class ClosedFormModel(EncodedModel):
         y = _checked_labels(x, y)
         self.draw_filters(x)
         inputs = zip(x.split(BATCH), y.split(BATCH), strict=True)
-        self.learn_batches((self.encode(some.to(self.device)), labels) for some, labels in inputs)
-        self.remember(image_digests(x, self.catalog.preprocessing), y)
+        preprocessing = self.catalog.preprocessing
+        self.learn_batches(
+            (self.encode(some.to(self.device)), labels, image_digests(some, preprocessing))
+            for some, labels in inputs
+        )
         self.catalog.add_classes(y.unique().tolist())
 
-    def learn_features(self, features: Tensor, labels: Tensor) -> float | None:
+    def learn_features(self, features: Tensor, labels: Tensor, digests: Tensor | None = None) -> float | None:
         """Learn examples that are given as the result of ``encode``, and return the held-out accuracy.
 
         That is the mean over the classes of the accuracy of the scores that ``update`` returns, or None.
+
+        Args:
+            digests: The ``image_digests`` of their inputs, by which the model will know them again.
         """
         labels = _checked_labels(features, labels)
-        return self.learn_batches(zip(features.split(BATCH), labels.split(BATCH), strict=True))
+        runs = (slice(start, start + BATCH) for start in range(0, len(labels), BATCH))
+        return self.learn_batches(
+            (features[run], labels[run], None if digests is None else digests[run]) for run in runs
+        )
 
     @torch.no_grad()
-    def learn_batches(self, batches: Iterable[tuple[Tensor, Tensor]]) -> float | None:
+    def learn_batches(self, batches: Iterable[Batch]) -> float | None:
         """Do as ``learn_features`` with batches whose labels are checked. On failure the model stays as it was."""
         roll_back = self.savepoint()
         try:
             with without_autocast(self.device):
-                held_out = self.update(counted := self._counted(batches))
+                held_out = self._update(counted := self._counted(batches))
             if inspect.getgeneratorstate(counted) != inspect.GEN_CLOSED:
                 raise CRWNError(f"{type(self).__name__}.update must read its batches to the end")
             if not all(tensor.isfinite().all() for tensor in self.buffers(recurse=False)):
                 raise CRWNError(
                     f"{type(self).__name__} has no solution for this data: look for NaN and huge inputs"
                 )
-            if held_out is None or not len(held_out[1]):
-                return None
-            seen = self.counts.cpu() > 0
-            scores, labels = held_out[0].cpu()[:, seen], seen.cumsum(0)[held_out[1].cpu()] - 1
-            if seen.sum() > 1 and self._recalibrates():
-                self.catalog.calibration = calibrate(scores, labels, self.knee)
-            return float(balanced_weights(labels)[scores.argmax(1) == labels].sum().clamp_max(1))
+            return None if held_out is None else self._calibrate(*held_out)
         except BaseException:
             roll_back()
             raise
 
-    def _counted(
-        self, batches: Iterable[tuple[Tensor, Tensor]]
-    ) -> Generator[tuple[Tensor, Tensor], None, None]:
+    def _calibrate(self, scores: Tensor, labels: Tensor) -> float | None:
+        """Fit the confidence to the scores of held-out examples, and return their mean accuracy over the classes."""
+        if not len(labels):
+            return None
+        seen, present = self.counts.cpu() > 0, self.catalog.calibration
+        scores, labels = scores.cpu()[:, seen], seen.cumsum(0)[labels.cpu()] - 1
+        if seen.sum() > 1 and self._recalibrates() and not (present and present.external):
+            self.catalog.calibration = calibrate(scores, labels, self.knee)
+        return float(balanced_weights(labels)[scores.argmax(1) == labels].sum().clamp_max(1))
+
+    def _update(self, batches: Iterator[Batch]) -> tuple[Tensor, Tensor] | None:
+        """Call ``update``, and note the images' digests."""
+        images: list[tuple[Tensor, Tensor]] = []
+
+        def pairs() -> Iterator[tuple[Tensor, Tensor]]:
+            for features, labels, digests in batches:
+                images.extend([] if digests is None else [(digests, labels.cpu())])
+                yield features, labels
+
+        held_out = self.update(pairs())
+        if images:
+            self.image_digests = self.image_digests.extended(*map(torch.cat, zip(*images, strict=True)))
+        return held_out
+
+    def _counted(self, batches: Iterable[Batch]) -> Generator[Batch, None, None]:
         """Yield the batches on the model's device, and after the last one count their classes."""
         counts = self.counts.cpu()
-        for features, labels in batches:
+        for features, labels, digests in batches:
             new = labels.cpu().bincount(minlength=len(counts))
             counts = F.pad(counts, (0, len(new) - len(counts))) + new
-            yield features.to(self.device, self.placeholder.dtype), labels.to(self.device)
+            yield features.to(self.device, self.placeholder.dtype), labels.to(self.device), digests
         self.counts, self.num_classes = counts.to(self.device), len(counts)
 
     def _recalibrates(self) -> bool:
