@@ -9,7 +9,7 @@ nav:
   - The idea and its terms: index.md
   - choosing.md
   - Jobs: [paper.md, comparing.md, tuning.md, own-images.md, contexts.md, avalanche.md, lightning.md, new-method.md, new-closed-form.md]
-  - Models: [flynet.md, router.md, closed-form.md, backbones.md, geometry.md]
+  - Models: [flynet.md, router.md, centroids.md, closed-form.md, backbones.md, geometry.md]
   - Data and runs: [benchmarks.md, own-data.md, report.md, using-a-model.md, devices.md]
   - Reference: [command-line.md, config.md, reference.md, formats.md, results.md, limits.md]
   - The project: [changelog.md, contributing.md, architecture.md]

@@ -188,8 +188,10 @@ def _folds(centroids: Centroids, quota: int) -> tuple[Tensor, Tensor]:
     groups = similar_groups(centroids.vectors, torch.zeros_like(centroids.ranks))
     sizes, wanted = groups.bincount().tolist(), min(len(groups) / _FOLDS, quota)
     fold_of, filled = torch.full((len(sizes),), -1), [0] * _FOLDS
-    ranks, order = centroids.ranks.sort()
-    for group in dict.fromkeys(groups[order[ranks != UNRANKED]].tolist()):
+    lowest = torch.full_like(fold_of, UNRANKED).scatter_reduce_(0, groups, centroids.ranks, "amin")
+    # By the last bits of that rank. The rank itself would favour large groups, whose examples are the easy ones.
+    order = (lowest % 2**32).argsort(stable=True)
+    for group in order[lowest[order] != UNRANKED].tolist():
         for fold, count in enumerate(filled):
             if count < wanted and count + sizes[group] <= len(groups) / 2:
                 fold_of[group], filled[fold] = fold, count + sizes[group]
