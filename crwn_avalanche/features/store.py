@@ -130,5 +130,5 @@ def feature_stores() -> list[FeatureStore]:
 def remove_from_stores(digests: Tensor) -> None:
     """Delete the features that any encoder has stored for these images."""
     for store in feature_stores():
-        if store.path.parent == FeatureStore.of("").path.parent:
+        if len(digests) and store.path.parent == FeatureStore.of("").path.parent:
             store.remove(digests)

@@ -157,7 +157,9 @@ class TaskCatalog:
         self._stored["class_names"] = list(names)
 
     def rename_class(self, old: str, new: str) -> None:
-        self.common_names = [new if name == old else name for name in self.class_names(None)]
+        if old in (common := self.class_names(None)):
+            named = common[: max(len(self.common_names), common.index(old) + 1)]  # the others stay free
+            self.common_names = [new if name == old else name for name in named]
         for task in map(self.__getitem__, self._model.task_labels):
             names = task.class_names and [new if name == old else name for name in task.class_names]
             self.enter(dataclasses.replace(task, class_names=names))

@@ -68,6 +68,20 @@ def test_a_large_class_is_clustered_in_pieces(monkeypatch):
     assert torch.equal(clusters[:, None] == clusters, y[:, None] == y)
 
 
+@pytest.mark.parametrize("count", [12, 200])
+def test_whitening_gives_the_mahalanobis_products_with_few_vectors_and_with_many(count):
+    y, x = torch.arange(count) % 2, torch.randn(5, 32, generator=draws(1))
+    rows = kernel.Rows(clouds(y), torch.ones(count), y, y < 0)
+    means = torch.stack([rows.vectors[y == label].mean(0) for label in (0, 1)])
+    covariance = (rows.vectors - means[y]).T.cov()
+    covariance += 0.5 * covariance.diagonal().mean() * torch.eye(32)
+    expected = (x - means.mean(0)) @ covariance.inverse() @ (x - means.mean(0)).T
+    white = kernel.fit_sphere(rows, 0.5).whiten(x)
+    torch.testing.assert_close(
+        white @ white.T / white[0].square().sum(), expected / expected[0, 0], atol=1e-4, rtol=0
+    )
+
+
 def regression(points, weights, labels, rows, queries):
     system = kernel.kernel(points[rows].double(), points[rows].double()) + torch.diag(0.4 / weights[rows])
     targets = F.one_hot(labels)[rows].double()

@@ -11,7 +11,6 @@ from torch import Tensor
 from crwn_avalanche._utils.devices import without_autocast
 from crwn_avalanche._utils.digests import tensors_digest
 from crwn_avalanche._utils.errors import CRWNError, NotApplicable, check_int, differences
-from crwn_avalanche._utils.memory import check_memory
 from crwn_avalanche._utils.registry import register
 from crwn_avalanche.data.digests import KnownImages, image_digests
 from crwn_avalanche.features.encoders.patches import PatchesEncoder
@@ -60,7 +59,6 @@ class CentroidNet(ClosedFormModel):
             widths = self.backbone.widths
             self._widths = widths if len(set(widths)) > 1 else widths[:1]
             self.size = sum(self._widths)
-        check_memory(f"the covariance of {self.size:,} features", 6 * 4 * self.size**2)
         self.memory, self.readout = CentroidMemory(self.size, num_classes), CentroidReadout()
         self.register_load_state_dict_post_hook(_restore_readout)
 

@@ -65,7 +65,8 @@ class CentroidReadout(nn.Module):
     coefficients: Tensor
     settings: Tensor
     origin: Tensor
-    matrix: Tensor
+    shrunk: Tensor
+    scale: Tensor
     anchors: Tensor
 
     def __init__(self) -> None:
@@ -76,7 +77,7 @@ class CentroidReadout(nn.Module):
         self.register_buffer("neighbours", torch.zeros(0, 0, dtype=torch.int32))
         self.register_buffer("coefficients", torch.zeros(0, 0))
         self.register_buffer("settings", torch.zeros(2))
-        for name in ("origin", "matrix", "anchors"):
+        for name in (*Sphere._fields, "anchors"):
             self.register_buffer(name, torch.zeros(0), persistent=False)
 
     def fit(self, memory: CentroidMemory) -> Validation:
@@ -139,14 +140,14 @@ class CentroidReadout(nn.Module):
         self.settings = torch.tensor([shrinkage, sharpness])
         shrinkage, self.sharpness = self.settings.tolist()  # rounded as a checkpoint will round them
         # Held rows must not shape the whitening, which would hide how they differ from their class.
-        self.origin, self.matrix = sphere = fit_sphere(rows.kept(), shrinkage)
+        self.origin, self.shrunk, self.scale = sphere = fit_sphere(rows.kept(), shrinkage)
         self.anchors = anchors_of(rows, sphere) if sharpness else sphere(weighted_means(*rows[:3])[0])
 
     def forward(self, vectors: Tensor, classes: int) -> Tensor:
         """Return the scores ``(batch, classes)``, with 0 for a class that has no centroid."""
         if not len(self.classes) or (not exporting() and not len(vectors)):
             return vectors.new_zeros(vectors.shape[0], classes)
-        points = Sphere(self.origin, self.matrix)(vectors)
+        points = Sphere(self.origin, self.shrunk, self.scale)(vectors)
         if not self.sharpness:
             return self._by_label(points @ self.anchors.T, classes)
         batches = [points] if exporting() else points.split(max(_KERNEL_VALUES // len(self.anchors), 64))

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from crwn_avalanche.models.closed_form.algebra.clustering import weighted_means
-from crwn_avalanche.models.closed_form.algebra.matrices import Cholesky, add_products, symmetric, whitening
+from crwn_avalanche.models.closed_form.algebra.matrices import Cholesky, add_products
 
 # All were chosen on validation data.
 SHARPNESS, _RIDGE = 3.0, 0.4
@@ -34,28 +34,41 @@ class Sphere(NamedTuple):
     """A map onto the unit sphere: centre, whiten, append a 1, and normalise.
 
     The 1 keeps a vector's length from being lost, which matters in few dimensions and fades in many.
+    Whitening multiplies by ``scale · (I − shrunk shrunkᵀ)``.
     """
 
     origin: Tensor
-    matrix: Tensor
+    shrunk: Tensor
+    scale: Tensor
+
+    def whiten(self, vectors: Tensor) -> Tensor:
+        centred = (vectors - self.origin) * self.scale
+        return centred - centred @ self.shrunk @ self.shrunk.T
 
     def __call__(self, vectors: Tensor) -> Tensor:
-        return F.normalize(F.pad((vectors - self.origin) @ self.matrix, (0, 1), value=1.0))
+        return F.normalize(F.pad(self.whiten(vectors), (0, 1), value=1.0))
 
 
 def fit_sphere(rows: Rows, shrinkage: float) -> Sphere:
     """Whiten by the pooled covariance within the classes, plus ``shrinkage`` times its mean eigenvalue."""
     means, _ = weighted_means(rows.vectors, rows.weights, rows.labels)
-    origin, size = means.mean(0), means.shape[1]
-    scale = float((rows.vectors - origin).abs().max()) or 1.0
-    shares = (rows.weights / rows.weights.sum())[:, None]
-    covariance = torch.zeros(size, size)
-    add_products(covariance, (rows.vectors - means[rows.labels]).mul_(shares.sqrt() / scale))
-    covariance = symmetric(covariance)
-    covariance.diagonal().add_(shrinkage * covariance.diagonal().mean() + 1e-8 / size)
-    matrix = whitening(covariance) / scale
-    radius = ((rows.vectors[:: len(shares) // 1000 + 1] - origin) @ matrix).square().sum(1).mean().sqrt()
-    return Sphere(origin, matrix * math.sqrt(size) / (float(radius) or 1.0))
+    origin, (count, size) = means.mean(0), rows.vectors.shape
+    scale = 1 / (float((rows.vectors - origin).abs().max()) or 1.0)
+    spread = (rows.vectors - means[rows.labels]).mul_(
+        (rows.weights / rows.weights.sum()).sqrt()[:, None] * scale
+    )
+    # The smaller of the two Gram matrices has the same eigenvalues, so a few long vectors cost little.
+    gram = torch.zeros(min(count, size), min(count, size))
+    add_products(gram, spread if count >= size else spread.T)
+    values, directions = torch.linalg.eigh(gram)
+    values = values.clamp_min(0)
+    if count < size:
+        directions = F.normalize(spread.T @ directions, dim=0)
+    floor = (shrinkage * values.sum() + 1e-8) / size
+    sphere = Sphere(origin, directions * (1 - (floor / (floor + values)).sqrt()).sqrt(), torch.tensor(scale))
+    # Give each coordinate the typical size of the appended 1.
+    typical = float(sphere.whiten(rows.vectors[:: count // 1000 + 1]).square().mean().sqrt()) or 1.0
+    return sphere._replace(scale=sphere.scale / typical)
 
 
 def anchors_of(rows: Rows, sphere: Sphere) -> Tensor:
