@@ -16,7 +16,9 @@ def device_of(accelerator: str) -> torch.device:
             raise CRWNError("cannot use the accelerator 'gpu': torch finds none on this machine")
         accelerator = found or "cpu"
     try:
-        return torch.empty(1, device=accelerator).device
+        probe = torch.zeros(1, device=accelerator)
+        probe.cpu()
+        return probe.device
     except (RuntimeError, AssertionError, ImportError) as error:
         raise CRWNError(f"cannot use the accelerator {accelerator!r}: {str(error).splitlines()[0]}") from None
 

@@ -43,6 +43,10 @@ def add_model_arguments(parser: ArgumentParser) -> None:
     parser.add_argument(
         "--out", type=user_path, metavar="DIR", help="where the changed model goes (needed only for a run)"
     )
+    add_dry_run(parser)
+
+
+def add_dry_run(parser: ArgumentParser) -> None:
     parser.add_argument(
         "--dry-run", "--dry_run", action="store_true", help="say what would change, and change nothing"
     )
@@ -74,7 +78,7 @@ def stored_where(args: Namespace) -> str:
     return (
         "This was a dry run: nothing has changed."
         if args.dry_run
-        else f"The model is in {args.out or args.folder}"
+        else f"The model is in {vars(args).get('out') or args.folder}"
     )
 
 

@@ -8,10 +8,16 @@ from typing import Any
 import crwn_avalanche as crwn
 from crwn_avalanche._utils.paths import user_path
 from crwn_avalanche._utils.text import amount, counted, percent
-from crwn_avalanche.cli._arguments import accept_data_keys, add_accelerator, data_keys
+from crwn_avalanche.cli._arguments import (
+    accept_data_keys,
+    add_accelerator,
+    add_dry_run,
+    data_keys,
+    stored_where,
+)
 from crwn_avalanche.experiments.terminal import print_table, say
 
-_OPTIONS = ("task", "threshold", "calibrate", "out", "accelerator")
+_OPTIONS = ("task", "threshold", "calibrate", "out", "dry_run", "accelerator")
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -28,6 +34,7 @@ def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument(
         "--out", type=user_path, metavar="DIR", help="where the calibrated model of a run goes"
     )
+    add_dry_run(parser)
     add_accelerator(parser)
     parser.add_argument("--format", choices=("table", "json"), default="table")
 
@@ -60,9 +67,7 @@ def execute(args: Namespace) -> None:
             f"On those, the training accuracy is {result.training_accuracy:.1%}."
         )
     if args.calibrate:
-        say(
-            f"The model in {args.out or args.folder} is now calibrated on this data. The figures above are from before."
-        )
+        say("Calibrated on this data. The figures above are from before.", stored_where(args))
 
 
 def _row(name: str, summary: dict[str, Any]) -> list[str]:

@@ -53,5 +53,5 @@ def execute(args: Namespace) -> None:
     if update.estimate is not None:
         say(f"Held-out accuracy: {update.estimate}")
     elif update.images and not args.dry_run:
-        say("There are too few distinct images to estimate the accuracy: score the model with crwn evaluate.")
+        say("An estimate needs two classes and ten images to hold out: score the model with crwn evaluate.")
     say(stored_where(args))

@@ -9,7 +9,7 @@ import numpy as np
 from crwn_avalanche._utils.errors import CRWNError, check_choice
 from crwn_avalanche._utils.paths import user_path
 from crwn_avalanche.data.assembly import preprocessing_of
-from crwn_avalanche.data.images import natural_key
+from crwn_avalanche.data.images import image_suffixes, natural_key
 from crwn_avalanche.data.loading import StreamedTask
 from crwn_avalanche.data.options import Options
 from crwn_avalanche.data.preprocessing import Preprocessing
@@ -89,10 +89,11 @@ def read_labelled(
 
 
 def _read(given: Any, options: Options) -> SplitsByTask:
-    if (
-        isinstance(given, str | os.PathLike)
-        and (path := user_path(given)).suffix == ".npz"
-        and path.is_file()
-    ):
-        return read_one(path, options)
+    if isinstance(given, str | os.PathLike) and (path := user_path(given)).is_file():
+        if path.suffix.lower() == ".npz":
+            return read_one(path, options)
+        if path.suffix.lower() in image_suffixes():
+            raise CRWNError(
+                f"{path} is one image, without a label: put it in a folder that is named after its class"
+            )
     return read_source(given, options)

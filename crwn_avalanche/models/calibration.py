@@ -48,15 +48,18 @@ def _bent(scores: Tensor, knee: float | None) -> Tensor:
     return scores if knee is None else torch.minimum((scores / knee).asinh(), scores.clamp_max(0) + 100)
 
 
-def balanced_weights(labels: Tensor) -> Tensor:
+def balanced_weights(labels: Tensor, weights: Tensor | None = None) -> Tensor:
     """Return a weight for each example, so that all classes count alike and the weights add up to 1."""
-    weights = 1 / labels.bincount()[labels].double()
+    weights = torch.ones(len(labels), dtype=torch.float64) if weights is None else weights.double()
+    weights = weights / labels.bincount(weights)[labels]
     return weights / weights.sum()
 
 
-def calibrate(scores: Tensor, labels: Tensor, knee: float | None) -> Calibration:
+def calibrate(
+    scores: Tensor, labels: Tensor, knee: float | None, weights: Tensor | None = None
+) -> Calibration:
     """Fit a calibration to the ``scores (n, classes)`` of held-out examples, with all classes counting alike."""
-    weights = balanced_weights(labels)
+    weights = balanced_weights(labels, weights)
     best, order = scores.double().amax(1).sort()
     floor = float(best[(weights[order].cumsum(0) - _FLAGGED).abs().argmin()])
     scores, count = _bent(scores.double(), knee), len(labels)

@@ -65,6 +65,13 @@ def _entry(key: str) -> Any:
     return property(lambda catalog: catalog._stored.get(key), put)
 
 
+def _mention(name: str) -> str:
+    """Return a pattern for a class's name within a task's. A short one or a number counts only as an item of a list."""
+    if len(name) > 2 and not name.isdecimal():
+        return rf"(?i)(?<![^\W_]){re.escape(name)}(?![^\W_])"
+    return rf"(^|(?<=, )){re.escape(name)}(?=$|, | and [0-9]+ more$)"
+
+
 class TaskCatalog:
     """Reads and writes ``model.metadata``, the JSON that is stored with a model. Nothing else touches it."""
 
@@ -163,7 +170,9 @@ class TaskCatalog:
         for task in map(self.__getitem__, self._model.task_labels):
             names = task.class_names and [new if name == old else name for name in task.class_names]
             self.enter(dataclasses.replace(task, class_names=names))
-        self._unname_tasks({old})
+        for name, label in self.named.items():
+            if (renamed := re.sub(_mention(old), lambda _: new, name)) not in self.named:
+                self.enter(dataclasses.replace(self[label], name=renamed))
 
     def renumber_classes(self, outputs: Sequence[int | None], kept: Sequence[int]) -> list[int]:
         """Follow a model whose outputs get these numbers, and return the tasks that are left without a class.
@@ -179,15 +188,10 @@ class TaskCatalog:
             emptied += [task.label] if task.classes and not classes else []
             # Signatures are sums over examples, which may be those of a class that goes.
             self.enter(Task(task.label, task.name, classes))
-        self._unname_tasks(set(names) - set(self.common_names))
-        return emptied
-
-    def _unname_tasks(self, classes: set[str]) -> None:
-        """Let the tasks that are called after any of these classes go by their labels."""
-        for name, label in self.named.items():
-            listed = f", {re.sub(r' and [0-9]+ more$', '', name)}, "
-            if any(f", {each}, " in listed for each in classes):
+        for name, label in self.named.items():  # a task that is called after a class that goes loses its name
+            if any(re.search(_mention(gone), name) for gone in set(names) - set(self.common_names)):
                 self.enter(dataclasses.replace(self[label], name=None))
+        return emptied
 
     @property
     def named(self) -> dict[str, int]:
@@ -214,9 +218,11 @@ class TaskCatalog:
         raise CRWNError(f"the model has no task with the name or label {task!r}. {suggest(task, names)}")
 
     def class_names(self, label: int | None) -> list[str]:
-        """Return a name for each output. One that was given none goes by its number."""
+        """Return a name for each output. One that was given none goes by its number, unless that is a name."""
         names = (label is not None and self[label].class_names) or self.common_names
-        return [*names, *map(str, range(len(names), self._model.num_classes))]
+        taken = set(names) if len(names) < self._model.num_classes else set()
+        numbers = map(str, range(len(names), self._model.num_classes))
+        return [*names, *(f"output {number}" if number in taken else number for number in numbers)]
 
     def classes_of(self, label: int | None) -> list[str]:
         """Return the names of the classes that the task, or with None any task, has had examples of."""

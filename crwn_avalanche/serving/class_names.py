@@ -21,6 +21,7 @@ class ClassMatcher:
     Attributes:
         names: The name of each output that has a name or has had examples.
         learned: The names of those that have had examples.
+        per_task: Whether each task has classes of its own.
     """
 
     def __init__(self, model: ContinualModel, listed: Sequence[str | int] | None, check_names: bool) -> None:
@@ -35,7 +36,7 @@ class ClassMatcher:
         self._spellings = {_spelling(name): name for name in self.names}
         # The option `own_classes` calls a class TASK/CLASS, and the scenario domain calls an output "A / B".
         first = catalog.name(model.task_labels[0]) if model.tasks else None
-        self._per_task = first is not None and any(name.startswith(f"{first}/") for name in self.names)
+        self.per_task = first is not None and any(name.startswith(f"{first}/") for name in self.names)
         joined = catalog.scenario == "domain" and all(" / " in name for name in self.names)
         joined = joined and not model.needs_task_labels
         self._shared = {part: name for name in self.names for part in name.split(" / ")} if joined else {}
@@ -49,7 +50,7 @@ class ClassMatcher:
         label = self._spelled_out(label)
         if label in self.names:
             return label
-        if self._per_task:
+        if self.per_task:
             label = self._within(task, label, task_is_given)
         if self._shared:
             if label not in self._shared:
@@ -121,6 +122,6 @@ def _outputs_in_use(model: ContinualModel) -> list[int]:
 
 
 def _spelling(name: str) -> str:
-    """Return what is left of a name without its case, extra spaces, and a number's leading or trailing zeros."""
-    name = " ".join(name.casefold().split())
+    """Return what is left of a name without its case, its spaces, and a number's leading or trailing zeros."""
+    name = "".join(re.sub(r"(?<![0-9.])0+(?=[0-9])", "", name.casefold()).split())
     return str(int(number[1])) if (number := _NUMBER.fullmatch(name)) else name

@@ -64,7 +64,12 @@ def rename(
             check_spelling(
                 new, [name for name in names if name != old], "Choose another name, or that one with --join."
             )
+            per_task = ClassMatcher(edit.model, None, False).per_task
             catalog.rename_class(old, new)
+            if ClassMatcher(edit.model, None, False).per_task != per_task:
+                raise CRWNError(
+                    f"names of the form TASK/CLASS say that tasks have classes of their own: {new!r} would change that"
+                )
         elif not join:
             raise CRWNError(
                 f"the model has a class called {new!r} already: pass --join to make one class of the two"
@@ -139,6 +144,7 @@ def merge(
         net.merge(theirs, {output: names.index(name) for name, output in incoming.items()})
         enter_classes(net, "merged", {names.index(name) for name in incoming}, is_given=False)
         added = int(net.counts.sum()) - before
+        edit.changed = added > 0
     ordered = sorted(incoming, key=natural_key)
     return Merged(
         new_classes=[name for name in ordered if name not in own],

@@ -1,6 +1,7 @@
 """A ``CentroidNet`` as a scikit-learn estimator."""
 
 import contextlib
+import operator
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, Self
@@ -68,7 +69,12 @@ class CRWNClassifier(ClassifierMixin, BaseEstimator):
 
     def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
         """Learn these examples in place of all earlier ones."""
-        return self._learn(X, y, sample_weight, None, reset=True)
+        before = dict(vars(self))  # validate_data notes the new features at once
+        try:
+            return self._learn(X, y, sample_weight, None, reset=True)
+        except BaseException:
+            self.__dict__ = before
+            raise
 
     def partial_fit(self, X: Any, y: Any, classes: Any = None, sample_weight: Any = None) -> Self:
         """Learn more examples, of old or new classes. ``classes`` is never needed, but gives each a column."""
@@ -88,6 +94,12 @@ class CRWNClassifier(ClassifierMixin, BaseEstimator):
         """Return the likeliest label of each example."""
         best = self.predict_proba(X).argmax(1)
         return self.classes_[best]
+
+    def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
+        """Return the accuracy. scikit-learn's own takes only numbers and text as labels."""
+        predicted, y = _labels_of(self.predict(X)), _labels_of(y)
+        check_consistent_length(predicted, y)
+        return float(np.average(list(map(operator.eq, predicted, y)), weights=sample_weight))
 
     def forget(self, *labels: Any) -> Self:
         """Remove these classes, as if they had never been learned."""
@@ -121,7 +133,7 @@ class CRWNClassifier(ClassifierMixin, BaseEstimator):
             raise CRWNError("the two classifiers have different features: their columns have other names")
         labels = list(dict.fromkeys([*self._labels, *other._labels]))
         with _atomic(self.model_):
-            self.model_.merge(other.model_, dict(enumerate(map(labels.index, other._labels))))
+            self.model_.merge(other.model_, dict(enumerate(map(labels.index, other._labels))), strict=False)
         self._labels, self.classes_ = labels, _sorted([*self.classes_.tolist(), *other.classes_.tolist()])
         return self
 
@@ -131,6 +143,10 @@ class CRWNClassifier(ClassifierMixin, BaseEstimator):
         X, y = self._checked(X, reset), _labels_of(y)
         weights = _weights_of(sample_weight, len(y))
         model = self._new_model(X) if reset else self.model_
+        if model.centroids != self.centroids:
+            raise CRWNError(
+                f"centroids was {model.centroids} when the classifier was fitted: call fit to change it"
+            )
         with _atomic(model):
             features, digests = self._encoded(model, X, remember=True)
             check_consistent_length(features, y)
@@ -201,9 +217,14 @@ def _atomic(model: CentroidNet) -> Iterator[None]:
 def _labels_of(y: Any) -> list[Any]:
     """Return the labels as Python values. NumPy would make text of mixed ones, and a matrix of tuples."""
     if isinstance(y, list | tuple) and not any(isinstance(each, list | np.ndarray | Tensor) for each in y):
-        labels = [each.item() if isinstance(each, np.generic) else each for each in y]
+        labels = [*y]
     else:
-        labels = column_or_1d(y, warn=True).tolist()
+        labels = [*column_or_1d(y, warn=True)]
+    # As a Python value, a date in nanoseconds would be a number.
+    labels = [
+        each.item() if isinstance(each, np.generic) and each.dtype.kind not in "mM" else each
+        for each in labels
+    ]
     if numbers := [label for label in labels if isinstance(label, float)]:
         check_classification_targets(check_array(numbers, ensure_2d=False, input_name="y"))
     return labels
@@ -223,10 +244,11 @@ def _weights_of(sample_weight: Any, count: int) -> Tensor:
 def _sorted(labels: list[Any]) -> np.ndarray:
     """Return the distinct labels in order: as numbers or as text if they all are, and otherwise as objects."""
     distinct = list(dict.fromkeys(labels))
-    if len(kinds := set(map(type, distinct))) == 1 and kinds <= {bool, int, float, str}:
-        return np.array(sorted(distinct))
     try:
         distinct = sorted(distinct)
     except TypeError:
         distinct.sort(key=lambda label: (type(label).__name__, str(label)))
+    is_plain = len(kinds := set(map(type, distinct))) == 1 and kinds <= {bool, int, float, str}
+    if is_plain and (plain := np.array(distinct)).tolist() == distinct:
+        return plain
     return np.fromiter(distinct, object, len(distinct))

@@ -59,6 +59,7 @@ def evaluate(
     threshold: float | None = None,
     calibrate: bool = False,
     out: str | Path | None = None,
+    dry_run: bool = False,
     accelerator: str | None = None,
     **options: Any,
 ) -> Evaluation:
@@ -72,6 +73,7 @@ def evaluate(
         calibrate: Also fit a closed-form model's confidence and its threshold to this data, as an update. The
             results are those of before.
         out: Where the calibrated model of a run goes.
+        dry_run: Check that it can be calibrated, and store nothing.
         accelerator: As for ``learn``.
         **options: How to read the data, as for ``learn``.
     """
@@ -83,7 +85,9 @@ def evaluate(
         raise CRWNError("out is where a calibrated model goes, so it needs --calibrate")
     with contextlib.ExitStack() as stack:
         if calibrate:
-            model = stack.enter_context(editing(model, "calibrate", out=out, accelerator=accelerator)).model
+            model = stack.enter_context(
+                editing(model, "calibrate", out=out, dry_run=dry_run, accelerator=accelerator)
+            ).model
             _check_calibrates(model)
         else:
             stack.enter_context(evaluating(model := opened(model, accelerator)))

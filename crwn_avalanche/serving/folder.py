@@ -77,10 +77,12 @@ def editing(
     source, folder = Checkpoint(model), model if out is None else out
     if create is not None and out is None and not source.exists():
         _check_unused(folder)
-    elif "state" in source.read_with(lambda document: None)[0] and out is None and not dry_run:
+    elif (is_run := "state" in source.read_with(lambda document: None)[0]) and out is None and not dry_run:
         raise CRWNError(
             f"{model} is a run, which stays as it is: name a folder for the grown model with --out"
         )
+    elif out is not None and command != "learn" and not is_run and _is_another(Checkpoint(out), source):
+        raise CRWNError(f"{out} holds a model already: choose another --out")
     with contextlib.nullcontext() if dry_run else _locked(folder):
         target = Checkpoint(folder)
         if in_place := target.exists():
@@ -116,13 +118,14 @@ def editing(
         )
 
 
-def undo(folder: str | Path) -> str:
+def undo(folder: str | Path, *, dry_run: bool = False) -> str:
     """Take back the latest update of a stored model, and return the name of its command.
 
     Only one earlier version is kept, and none after ``forget``.
 
     Args:
         folder: The model's.
+        dry_run: Return that name, and change nothing.
     """
     if isinstance(folder, ContinualModel):
         raise CRWNError("undo needs the folder of a model, since one in memory keeps no earlier version")
@@ -137,6 +140,8 @@ def undo(folder: str | Path) -> str:
             raise CRWNError(f"there is nothing to undo in {folder}: {cause}")
         for name in files_of(previous):  # a damaged file must not take the place of a sound one
             checkpoint.get(name)
+        if dry_run:
+            return latest["command"]
         # Once the model has lost these digests, `forget` could no longer find their features.
         now, before = (stored_images(each, checkpoint) for each in (document["model"], previous))
         remove_from_stores(now.digests[~before.has(now.digests)])
@@ -185,9 +190,12 @@ def _check_unused(folder: str | Path) -> None:
         raise CRWNError(f"{folder} holds no model, and is not empty: name a new folder for the model")
 
 
+def _is_another(target: Checkpoint, source: Checkpoint) -> bool:
+    return target.exists() and not target.folder.samefile(source.folder)
+
+
 def _check_origin(target: Checkpoint, document: dict[str, Any], source: Checkpoint, refusal: str) -> None:
-    itself = target.folder.samefile(source.folder)
-    if "state" in document or not (itself or document.get("grown_from") == source.digest):
+    if "state" in document or (_is_another(target, source) and document.get("grown_from") != source.digest):
         raise CRWNError(f"{refusal}: choose another --out")
 
 

@@ -7,7 +7,7 @@ from typing import Any
 from crwn_avalanche._utils.paths import user_path
 from crwn_avalanche.data.images import natural_key
 from crwn_avalanche.models.closed_form.base import ClosedFormModel
-from crwn_avalanche.models.estimate import Estimate
+from crwn_avalanche.models.estimate import FEWEST, Estimate
 from crwn_avalanche.serving.folder import ModelOrFolder, opened
 from crwn_avalanche.storage.checkpoint import Checkpoint
 from crwn_avalanche.storage.model import read_model
@@ -74,7 +74,7 @@ def info(model: ModelOrFolder) -> Info:
         input_shape=list(model.input_shape),
         threshold=calibration.floor if calibration and calibration.flags else None,
         calibrated_by=None if calibration is None else "evaluate" if calibration.external else "model",
-        estimate=catalog.estimate,
+        estimate=catalog.estimate if catalog.estimate and catalog.estimate.examples >= FEWEST else None,
         updates=document.get("updates", []),
         can_undo=bool(document.get("previous")),
     )

@@ -1,8 +1,10 @@
 """Unlabelled inputs as callers have them: paths, PIL images, the bytes of files, and arrays."""
 
 import functools
+import io
 import numbers
 import os
+import threading
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -20,6 +22,9 @@ from crwn_avalanche.data.preprocessing import Preprocessing, as_floats, conform
 from crwn_avalanche.data.sources.arrays import ArraySource, as_array
 from crwn_avalanche.data.sources.npz import read_inputs
 
+# Inputs are read in threads, and a caller may give one image twice, which Pillow decodes only at first use.
+_PILLOW = threading.Lock()
+
 
 class Input(NamedTuple):
     """One input. ``read()`` returns its values in the model's shape, not yet normalised."""
@@ -31,7 +36,9 @@ class Input(NamedTuple):
 def inputs_in(given: Any, preprocessing: Preprocessing) -> list[Input]:
     """List the inputs in one thing or in a list of them. A folder, an ``.npz`` file and a batch hold several."""
     is_array = isinstance(given, Tensor | np.ndarray) and as_array(given).dtype.kind not in "OUS"
-    single = is_array or isinstance(given, str | bytes | bytearray) or not isinstance(given, Iterable)
+    single = (
+        is_array or isinstance(given, str | bytes | bytearray | io.IOBase) or not isinstance(given, Iterable)
+    )
     items = [given] if single else list(given)
     if items and all(isinstance(item, numbers.Real) for item in items):  # one vector
         items = [items]
@@ -40,6 +47,7 @@ def inputs_in(given: Any, preprocessing: Preprocessing) -> list[Input]:
 
 def _inputs(item: Any, number: int, preprocessing: Preprocessing) -> Iterator[Input]:
     name, shape = f"input {number}", preprocessing.shape
+    item = item.read() if isinstance(item, io.IOBase) else item
     if isinstance(item, Tensor | np.ndarray | list | tuple):
         yield from _rows(_as_batch(as_array(item), shape, name), name, preprocessing)
     elif isinstance(item, str | os.PathLike) and (path := user_path(item)).suffix.lower() == ".npz":
@@ -53,11 +61,7 @@ def _inputs(item: Any, number: int, preprocessing: Preprocessing) -> Iterator[In
             ".npz file, or set model.metadata['preprocessing'] to the shape, mean and std of its images."
         )
     elif isinstance(item, Image.Image):
-        turned = item.getexif().get(ExifTags.Base.Orientation, 1) != 1
-        pixels = conform(
-            pixels_of(ImageOps.exif_transpose(item) if turned else item, name)[None], shape, name
-        )
-        yield Input(name, lambda: pixels[0])  # read at once, since Pillow's objects are not for threads
+        yield Input(name, functools.partial(_converted, item, shape, name))
     elif isinstance(item, bytes | bytearray):
         yield Input(name, functools.partial(_decoded, Path(name), shape, bytes(item)))
     else:
@@ -69,6 +73,16 @@ def _inputs(item: Any, number: int, preprocessing: Preprocessing) -> Iterator[In
 
 def _decoded(path: Path, shape: tuple[int, ...], content: bytes | None = None) -> Tensor:
     return conform(read_image(path, content)[None], shape, str(path))[0]
+
+
+def _converted(image: Image.Image, shape: tuple[int, ...], name: str) -> Tensor:
+    try:
+        with _PILLOW:
+            turned = image.getexif().get(ExifTags.Base.Orientation, 1) != 1
+            pixels = pixels_of(ImageOps.exif_transpose(image) if turned else image, name)
+    except (OSError, SyntaxError) as error:
+        raise CRWNError(f"cannot read the image {name}: {error}") from None
+    return conform(pixels[None], shape, name)[0]
 
 
 def _as_batch(values: np.ndarray, shape: tuple[int, ...], name: str) -> np.ndarray:

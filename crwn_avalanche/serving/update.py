@@ -2,7 +2,7 @@
 
 import collections
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from crwn_avalanche._utils.errors import CRWNError, NotApplicable
@@ -13,7 +13,7 @@ from crwn_avalanche.models.closed_form.centroid_net import as_centroid_net
 from crwn_avalanche.models.estimate import FEWEST, Estimate
 from crwn_avalanche.serving.answers import share_right
 from crwn_avalanche.serving.class_names import ClassMatcher
-from crwn_avalanche.serving.examples import read_examples, unlearned
+from crwn_avalanche.serving.examples import Example, read_examples, unlearned
 from crwn_avalanche.serving.folder import Edit
 from crwn_avalanche.serving.new_examples import add_examples
 from crwn_avalanche.serving.new_task import add_task
@@ -68,6 +68,7 @@ def update_model(
         new_classes=[name for name in counts if name not in matcher.learned],
         skipped=len(given) - len(examples),
         relabelled=sum(bool(each.known_as) for each in examples),
+        removed_classes=_emptied(model, examples, matcher),
         created=edit.is_new,
     )
     if dry_run or not examples:
@@ -79,21 +80,31 @@ def update_model(
     tasks_before = len(model.tasks)
     if isinstance(model, ClosedFormModel):
         tasks_are_given = task is not None or len({each.task for each in given}) > 1
-        estimate = add_examples(model, examples, matcher, tasks_are_given, estimates=not test)
-        if test:
-            estimate = Estimate(share_right(model, test, None), len(test), len(test))
-        tested = len(test)
+        test = [each for each in test if each.name in counts or each.name in matcher.learned]
+        own = add_examples(model, examples, matcher, tasks_are_given, estimates=len(test) < FEWEST)
+        tested = Estimate(share_right(model, test, None), len(test), len(test)) if test else None
     else:
-        estimate = add_task(model, str(task), examples, test, matcher, edit.recipe)
-        tested = estimate.examples if estimate else 0
+        test = [each for each in test if each.name in counts]
+        own, tested = None, add_task(model, str(task), examples, test, matcher, edit.recipe)
+    found = [each for each in (tested, own) if each is not None]
     return dataclasses.replace(
         update,
-        accuracy=estimate.accuracy if estimate else None,
+        accuracy=found[0].accuracy if found else None,
         task=model.catalog.name(model.task_labels[-1]) if len(model.tasks) > tasks_before else None,
-        tested=tested,
-        estimate=estimate if estimate and estimate.examples >= FEWEST else None,
-        removed_classes=sorted(matcher.learned - set(model.catalog.class_names(None)), key=natural_key),
+        tested=tested.examples if tested else 0,
+        estimate=next((each for each in found if each.examples >= FEWEST), None),
     )
+
+
+def _emptied(model: ContinualModel, examples: Sequence[Example], matcher: ClassMatcher) -> list[str]:
+    """Return the classes all of whose images these examples give another label."""
+    leaving = collections.Counter(label for each in examples for label in each.known_as)
+    names = {
+        matcher.names[label]
+        for label, count in leaving.items()
+        if count == (model.image_digests.labels == label).sum()
+    }
+    return sorted(names - {each.name for each in examples}, key=natural_key)
 
 
 def _check_learns(model: ContinualModel, task: str | None) -> None:

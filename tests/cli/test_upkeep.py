@@ -137,6 +137,13 @@ def test_predict_takes_an_image_in_any_form(network):
     with pytest.raises(crwn.UnreadableImages, match="input 1 is damaged") as raised:
         crwn.predict(model, [file, b"no image"])
     assert len(raised.value.predictions) == 1
+    with pytest.raises(crwn.UnreadableImages, match="input 0") as raised:
+        crwn.predict(model, [Image.open(io.BytesIO(file.read_bytes()[:200])), file])
+    assert raised.value.predictions[0].score == pytest.approx(
+        crwn.predict(model, io.BytesIO(file.read_bytes()))[0].score
+    )
+    with pytest.raises(crwn.CRWNError, match="folder that is named after its class"):
+        crwn.learn(model, file)
     for wrong, message in [
         (pixels / 255 - 0.5, "normalised"),
         (pixels * 1000.0, "what white is"),
@@ -158,12 +165,12 @@ def test_predict_takes_vectors(crwn_says):
 
 
 def test_forgetting_leaves_nothing_of_the_class(network, crwn_says):
-    crwn.learn("new", photos("alone", ["Pineapple"]) + "/Pineapple", backbone=network, centroids=4)
+    crwn.learn("new", photos("pineapple-photos", ["Pineapple"]), backbone=network, centroids=4)
     (store,) = feature_stores()
     digests = [digest.tobytes() for digest in crwn.load("new").image_digests.digests.numpy()]
     for folder in ("new", "never"):
         crwn.learn(folder, photos("photos", NAMES[:2], count=12), backbone=network, centroids=4)
-    traces = [b"Pineapple", *digests]
+    traces = [b"Pineapple", b"pineapple", *digests]
     assert all(any(trace in content for content in files("new").values()) for trace in traces)
     assert all(digest in store.path.read_bytes() for digest in digests)
 
@@ -172,7 +179,7 @@ def test_forgetting_leaves_nothing_of_the_class(network, crwn_says):
     left = [*files("new").values(), *files(store.path.parent).values()]
     assert not any(trace in content for trace in traces for content in left)
     assert "forget keeps nothing" in crwn_says("undo", "new", status=1)
-    assert crwn.learn("new", "alone").images == {"Pineapple": 6}
+    assert crwn.learn("new", "pineapple-photos").images == {"Pineapple": 6}
     crwn.undo("new")
     assert same("new", "never") and store.summary()["images"] == 24
 
@@ -200,8 +207,9 @@ def test_wrong_labels_are_corrected(centroids, crwn_says):
     crwn.learn("new", vectors("wrong.npz", ["Fig", "Typo"], 10, seed=1, like=["Plum", "Kiwi"]))
     vectors("right.npz", ["Plum", "Kiwi"], 10, seed=1)
     assert "pass --relabel" in crwn_says("learn", "new", "right.npz", status=1)
-    said = crwn_says("learn", "new", "right.npz", "--relabel")
-    assert "another label: 20 images" in said and "Typo: removed" in said
+    for flags in (["--dry-run"], []):
+        said = crwn_says("learn", "new", "right.npz", "--relabel", *flags)
+        assert "another label: 20 images" in said and "Typo: removed" in said
     assert crwn.info("new").classes == {"Fig": 20, "Kiwi": 30, "Pineapple": 20, "Plum": 10}
     assert crwn.evaluate("new", vectors("test.npz", NAMES, seed=2)).accuracy == 1
     assert crwn.learn("new", "right.npz", relabel=True).skipped == 20
@@ -260,13 +268,15 @@ def test_undo_takes_back_the_latest_update(words, crwn_says):
     shutil.copytree("shop", "before")
     crwn_says(*words)
     crwn.learn("shop", vectors("known.npz", ["Pineapple"]))  # an update that changes nothing does not count
+    crwn.merge("shop", "shop")
+    crwn_says("undo", "shop", "--dry-run")
     assert not same("shop", "before")
     crwn_says("undo", "shop")
     assert same("shop", "before") and len(crwn.info("shop").updates) == 1
     assert "nothing to undo" in crwn_says("undo", "shop", status=1)
 
 
-@pytest.mark.parametrize("words", [*CHANGES[:4], CHANGES[-1], ["learn", "new", "more.npz"]], ids=" ".join)
+@pytest.mark.parametrize("words", [*CHANGES, ["learn", "new", "more.npz"]], ids=" ".join)
 def test_a_dry_run_changes_nothing(words, crwn_says):
     prepare_changes()
     before = files(".")
@@ -320,6 +330,9 @@ def test_a_kill_before_any_write_leaves_the_old_model_or_the_new(words, monkeypa
         (["rename", "shop", "Fig", "kiwi"], "only in case"),
         (["rename", "shop", "Figg", "Date"], "Did you mean 'Fig'"),
         (["rename", "shop", "Fig", " "], "empty"),
+        (["rename", "shop", "Fig", "Pine apple"], "only in case, spaces"),
+        (["rename", "shop", "Fig", "first/Fig"], "TASK/CLASS"),
+        (["learn", "shop", "first.npz", "--accelerator", "meta"], "cannot use the accelerator"),
         (["forget", "shop", "Fig", "Date"], "no class 'Date'"),
         (["forget", "shop", *NAMES[:3]], "no class left"),
         (["forget", "sums", "0"], "SLDA cannot forget a class: it mixes its examples into sums"),
@@ -399,6 +412,28 @@ def test_an_estimate_comes_with_its_basis_and_not_from_three_images(crwn_says):
     assert "Held-out accuracy: 100.0% on " in said and "examples (95% interval: " in said
     for folder in ("shop", "new"):
         assert "%" not in crwn_says("learn", folder, vectors("three.npz", NAMES[:3], 1, seed=2))
+
+
+def test_a_tiny_model_has_no_estimate_and_a_tiny_test_split_gives_way_to_the_models_own():
+    crwn.learn("new", vectors("four.npz", NAMES[:2], 2))
+    assert crwn.info("new").estimate is None
+    train, test = np.load(vectors("a.npz", NAMES[:2], seed=1)), np.load(vectors("b.npz", NAMES, 1, seed=2))
+    np.savez("split.npz", x_train=train["x"], y_train=train["y"], x_test=test["x"], y_test=test["y"])
+    update = crwn.learn("shop", "split.npz")
+    assert (update.tested, update.accuracy, update.estimate.examples) == (3, 1, 100)
+
+
+def test_a_second_change_does_not_go_on_from_the_first_ones_out(crwn_says):
+    crwn_says("forget", "shop", "Fig", "--out", "less")
+    assert "holds a model already" in crwn_says("forget", "shop", "Kiwi", "--out", "less", status=1)
+
+
+def test_an_output_does_not_take_the_number_that_a_forgotten_class_has_passed_on():
+    model, x = crwn.CentroidNet(4, 3), torch.eye(4)
+    model.partial_fit(x[:3], torch.arange(3))
+    crwn.forget(model, 0)
+    model.partial_fit(x[3:], torch.tensor([2]))
+    assert crwn.info(model).classes == {"1": 1, "2": 1, "output 2": 1}
 
 
 def test_a_model_of_the_last_release_can_be_renamed_and_undone():

@@ -12,6 +12,7 @@ from scipy.stats import binomtest
 
 import crwn_avalanche as crwn
 from crwn_avalanche.data.digests import image_digests
+from crwn_avalanche.models.calibration import Calibration
 from crwn_avalanche.models.closed_form.algebra import clustering, kernel
 from crwn_avalanche.models.closed_form.centroids import UNRANKED, Centroids, compress
 from crwn_avalanche.models.estimate import Estimate, hold_out, similar_groups
@@ -100,7 +101,11 @@ def test_the_solution_and_its_held_out_scores_equal_plain_kernel_ridge_regressio
         scores = kernel.combine(kernel.kernel(anchors, anchors[:9]), *solution[:2], plain=simple)
         torch.testing.assert_close(scores, regression(*plain, torch.arange(60), anchors[:9]), **close)
     torch.testing.assert_close(solution.held_out, regression(*plain, ~held, anchors[probes]), **close)
-    left_out = [regression(*plain, torch.arange(60) != row, anchors[row][None]) for row in probes]
+    lighter = [(rows.weights - 0.5 * (torch.arange(60) == row)).clamp_min(1e-9) for row in probes]
+    left_out = [
+        regression(anchors[:60], weights, y, torch.arange(60), anchors[row][None])
+        for row, weights in zip(probes, lighter, strict=True)
+    ]
     torch.testing.assert_close(solution.left_out, torch.cat(left_out), **close)
 
 
@@ -164,6 +169,11 @@ def test_many_gaussian_classes_get_the_linear_discriminant_and_keep_it_when_stor
     )
     crwn.save(model, tmp_path)
     assert torch.equal(crwn.load(tmp_path)(new_x), model(new_x))
+    model.catalog.calibration = Calibration(
+        1, 0, 100, knee=0.1, external=True
+    )  # one of the regression's scores
+    model.solve()
+    assert model.readout.sharpness
 
 
 @pytest.mark.parametrize(("scale", "offset"), [(1e-6, 0), (1e6, 0), (1, 1000)])

@@ -56,12 +56,23 @@ def test_an_announced_class_has_a_column_of_zeros():
 
 
 @pytest.mark.parametrize(
-    "names", [["b", "a"], [10**12, -3], [True, False], [("x", 1), ("x", 2)], [1, "1"], [None, "a"]]
+    "names",
+    [
+        ["b", "a"],
+        [10**12, -3],
+        [True, False],
+        [("x", 1), ("x", 2)],
+        [1, "1"],
+        [None, "a"],
+        [2**63 + 1, -1],
+        [np.datetime64(1, "ns"), np.datetime64(2, "ns")],
+    ],
 )
 def test_labels_of_any_type_come_back_as_they_were_given(names):
     labels = [names[digit] for digit in Y[Y < 2]]
     classifier = CRWNClassifier().fit(X[Y < 2], labels)
     assert list(map(repr, classifier.predict(X[Y < 2]).tolist())) == list(map(repr, labels))
+    assert classifier.score(X[Y < 2], labels) == 1
     assert classifier.forget(names[0]).classes_.tolist() == [names[1]]
 
 
@@ -92,12 +103,21 @@ def test_merging_counts_an_example_once_and_leaves_the_other_alone(centroids):
     assert np.array_equal(other.merge(pickle.loads(pickle.dumps(other))).predict_proba(X), before)
 
 
+def test_rows_that_repeat_with_noisy_labels_get_their_frequencies_and_can_be_merged():
+    draws = np.random.default_rng(0)
+    x = draws.integers(2, size=(2000, 4))
+    y = x[:, 0] ^ x[:, 1] ^ (draws.random(2000) < 0.1)
+    classifier = CRWNClassifier().fit(x[:1000], y[:1000])
+    assert classifier.predict_proba(x).max(1).mean() == pytest.approx(0.9, abs=0.04)
+    assert classifier.merge(CRWNClassifier().fit(x[1000:], y[1000:])).score(x, y) > 0.88
+
+
 def test_a_refused_call_changes_nothing():
     classifier = fitted(Y < 3)
     before = classifier.predict_proba(X)
     for call, message in [
         (lambda: classifier.merge(CRWNClassifier().fit(X[:, :9], Y)), "different features"),
-        (lambda: classifier.merge(CRWNClassifier().fit(X, Y + 1)), "under different labels"),
+        (lambda: classifier.fit(X[:, :9], Y[1:]), "inconsistent numbers"),
         (lambda: classifier.partial_fit(X * 1e20, Y), "huge inputs"),
         (lambda: classifier.partial_fit(X, Y, sample_weight=-np.ones(600)), "negative"),
         (lambda: classifier.partial_fit(X, Y[1:]), "inconsistent numbers"),

@@ -121,17 +121,17 @@ class ClosedFormModel(EncodedModel):
             roll_back()
             raise
 
-    def _calibrate(self, scores: Tensor, labels: Tensor) -> float | None:
+    def _calibrate(self, scores: Tensor, labels: Tensor, weights: Tensor | None = None) -> float | None:
         """Fit the confidence to the scores of held-out examples, and return their mean accuracy over the classes."""
         if not len(labels):
             return None
         seen, present = self.counts.cpu() > 0, self.catalog.calibration
         scores, labels = scores.cpu()[:, seen], seen.cumsum(0)[labels.cpu()] - 1
         if seen.sum() > 1 and self._recalibrates() and not (present and present.external):
-            self.catalog.calibration = calibrate(scores, labels, self.knee)
-        return float(balanced_weights(labels)[scores.argmax(1) == labels].sum().clamp_max(1))
+            self.catalog.calibration = calibrate(scores, labels, self.knee, weights)
+        return float(balanced_weights(labels, weights)[scores.argmax(1) == labels].sum().clamp_max(1))
 
-    def _update(self, batches: Iterator[Batch]) -> tuple[Tensor, Tensor] | None:
+    def _update(self, batches: Iterator[Batch]) -> tuple[Tensor, ...] | None:
         """Call ``update``, and note the images' digests."""
         images: list[tuple[Tensor, Tensor]] = []
 

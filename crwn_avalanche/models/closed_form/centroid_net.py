@@ -90,7 +90,7 @@ class CentroidNet(ClosedFormModel):
 
     # Learning
 
-    def _update(self, batches: Iterator[Batch]) -> tuple[Tensor, Tensor]:
+    def _update(self, batches: Iterator[Batch]) -> tuple[Tensor, ...]:
         """Take the place of ``update``, which is not told the digests."""
         vectors, labels, digests = [], [], []
         for features, own_labels, own_digests in batches:
@@ -130,21 +130,23 @@ class CentroidNet(ClosedFormModel):
         self.memory = self.memory.with_classes(classes)
         self.image_digests = _moved(self.image_digests, places).extended(digests, labels, placed)
 
-    def _fit(self) -> tuple[Tensor, Tensor]:
-        """Solve the read-out, and return the held-out scores and labels to calibrate on."""
-        readout = CentroidReadout()
+    def _fit(self) -> tuple[Tensor, Tensor, Tensor]:
+        """Solve the read-out, and return the held-out scores to calibrate on, with their labels and weights."""
+        readout, calibration = CentroidReadout(), self.catalog.calibration
+        # The user's calibration stays, and with it the kind of scores that it was fitted to.
+        linear = calibration.knee is None if calibration and calibration.external else None
         with without_autocast(torch.device("cpu")):
-            held_out, left_out, labels, groups = readout.fit(self.memory)
+            held_out, left_out, labels, weights, groups = readout.fit(self.memory, linear)
         self.readout = readout.to(self.device, self.placeholder.dtype)
         self.catalog.estimate = None
         if len(labels) and len(readout.classes) > 1:
             answers = held_out.masked_fill(self.counts.cpu() == 0, -torch.inf).argmax(1)
-            accuracy = float(balanced_weights(labels)[answers == labels].sum().clamp_max(1))
+            accuracy = float(balanced_weights(labels, weights)[answers == labels].sum().clamp_max(1))
             self.catalog.estimate = Estimate(accuracy, len(labels), len(groups.unique()))
-        if not (self.catalog.calibration and self.catalog.calibration.external):
+        if linear is None:
             self.catalog.calibration = None  # it may rest on classes that are gone
         # Photographs come in sittings, and new ones from another. Other data is taken to come one by one.
-        return left_out if self.backbone is None else held_out, labels
+        return left_out if self.backbone is None else held_out, labels, weights
 
     def _set_counts(self, counts: Tensor) -> None:
         self.counts, self.num_classes = counts.to(self.device), len(counts)
@@ -198,17 +200,23 @@ class CentroidNet(ClosedFormModel):
         counts = [int(self.counts[sources[output]].sum()) for output in range(len(sources))]
         self._set_counts(torch.tensor(counts, dtype=torch.int64))
 
-    def merge(self, other: "CentroidNet", outputs: Mapping[int, int]) -> None:
+    def merge(self, other: "CentroidNet", outputs: Mapping[int, int], *, strict: bool = True) -> None:
         """Add another model's classes, each under the output that ``outputs`` gives it. ``other`` stays as it is.
 
         An image that both have learned counts once: the centroid that holds it in ``other`` loses that weight.
+
+        Args:
+            strict: Refuse an image that has another label in each. Rows of a table may well have two.
         """
         if found := differences(self._features(), other._features()):
             raise CRWNError(f"the two models have different features, so they cannot be merged: {found[0]}")
         ours, theirs = self.image_digests, other.image_digests
-        is_shared = ours.has(theirs.digests)
+        is_shared = torch.zeros(len(theirs), dtype=torch.bool)
+        for label, output in outputs.items():
+            rows = theirs.labels == label
+            is_shared[rows] = ours[ours.labels == output].has(theirs.digests[rows])
         shared = theirs[is_shared]
-        if (count := len(_relabelled(ours, shared, outputs)) - len(ours)) > 0:
+        if strict and (count := int(ours.has(theirs.digests[~is_shared]).sum())):
             raise CRWNError(
                 f"the two models have learned the same images under different labels (images like this: {count:,}). "
                 "Rename the class, or correct one model with `crwn learn --relabel`."

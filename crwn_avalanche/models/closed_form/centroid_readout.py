@@ -44,6 +44,7 @@ class Validation(NamedTuple):
     held_out: Tensor
     left_out: Tensor
     labels: Tensor
+    weights: Tensor
     groups: Tensor
 
 
@@ -80,8 +81,8 @@ class CentroidReadout(nn.Module):
         for name in (*Sphere._fields, "anchors"):
             self.register_buffer(name, torch.zeros(0), persistent=False)
 
-    def fit(self, memory: CentroidMemory) -> Validation:
-        """Solve for these centroids, on the CPU."""
+    def fit(self, memory: CentroidMemory, linear: bool | None = None) -> Validation:
+        """Solve for these centroids, on the CPU. ``linear`` settles which read-out it is."""
         stored = memory.classes(len(memory.sizes))
         present = [label for label, each in enumerate(stored) if len(each.ranks)]
         present.sort(key=lambda label: (int(stored[label].ranks.min()), float(stored[label].origin.sum())))
@@ -107,13 +108,13 @@ class CentroidReadout(nn.Module):
         solution, labels = results[0][0], rows.labels[torch.cat(probes)]
         held_out = torch.cat([each.held_out for each, _ in results])
         left_out = torch.cat([each.left_out for each, _ in results])
-        linear = torch.cat([scores for _, scores in results])
+        by_means = torch.cat([scores for _, scores in results])
 
         # A sign test. It is made before the gains, which cost the large classes that most probes belong to.
-        wins = (linear.argmax(1) == labels).int() - (left_out.argmax(1) == labels).int()
-        if wins.sum() > 2 + 2 * math.sqrt(wins.abs().sum()):
+        wins = (by_means.argmax(1) == labels).int() - (left_out.argmax(1) == labels).int()
+        if linear or (linear is None and wins.sum() > 2 + 2 * math.sqrt(wins.abs().sum())):
             self._derive(rows, _SHRINKAGE[True], 0.0)
-            held_out = left_out = linear
+            held_out = left_out = by_means
         else:
             sizes = rows.labels.bincount()
             self.neighbours = solution.neighbours.int()
@@ -123,7 +124,11 @@ class CentroidReadout(nn.Module):
             left_out = left_out * gains(sizes - F.one_hot(labels, len(sizes)))
         held_out, left_out = (self._by_label(scores, len(stored)) for scores in (held_out, left_out))
         return Validation(
-            held_out, left_out, self.classes[labels], labels * len(folds) + groups[torch.cat(probes)]
+            held_out,
+            left_out,
+            self.classes[labels],
+            rows.weights[torch.cat(probes)],
+            labels * len(folds) + groups[torch.cat(probes)],
         )
 
     def restore(self, memory: CentroidMemory) -> None:

@@ -100,7 +100,7 @@ class Solution(NamedTuple):
 
     Attributes:
         held_out: By a regression that lacks all held rows.
-        left_out: By one that lacks only the row itself.
+        left_out: By one that lacks only one copy of the row, which weighs as much as the lightest row.
     """
 
     neighbours: Tensor
@@ -127,6 +127,7 @@ def solve(rows: Rows, anchors: Tensor, probes: Tensor) -> Solution:
     neighbours = torch.empty(classes, near + far, dtype=torch.int64)
     whole, without = torch.zeros(2, classes, near + far)
     place = torch.full((count,), -1).index_copy_(0, probes, torch.arange(len(probes)))
+    one_copy = rows.weights.min() / rows.weights
     corrections = torch.full((len(probes), classes), math.nan)
     cosines = (row for some in directions.split(64) for row in some @ anchors.T)
     for label, cosine in enumerate(cosines):
@@ -141,16 +142,17 @@ def solve(rows: Rows, anchors: Tensor, probes: Tensor) -> Solution:
         chosen, kept = chosen[order], len(chosen) - int(held[chosen].sum())
         targets = F.pad(is_own[close].float(), (0, far))[order]
         system = kernel(points := anchors[chosen], points)
-        system.diagonal().add_(_RIDGE / torch.cat([weights[close], rest[distant]])[order].clamp_min(1e-9))
-        factor = Cholesky(system, 1e-5)
+        ridges = _RIDGE / torch.cat([weights[close], rest[distant]])[order].clamp_min(1e-9) + 1e-5
+        factor = Cholesky(system, ridges)
         halfway = factor.forward(targets[:, None]).repeat(1, 2)
         halfway[kept:, 1] = 0
         neighbours[label], (whole[label], without[label]) = chosen, factor.backward(halfway).T
-        # Leaving out row i changes its score to yᵢ − αᵢ / (K⁻¹)ᵢᵢ, and the trailing block gives that diagonal.
-        inverse = torch.linalg.solve_triangular(
-            factor.lower[kept:, kept:], torch.eye(len(chosen) - kept), upper=False
-        )
-        scores, where = targets[kept:] - whole[label, kept:] / inverse.square().sum(0), place[chosen[kept:]]
+        # Without a share t of its weight, a row's residual λα grows by 1 / (1 − t·h). Its leverage h is
+        # 1 − λ·(K⁻¹)ᵢᵢ, and the factor's trailing block gives that diagonal.
+        last, ridges = chosen[kept:], ridges[kept:]
+        inverse = torch.linalg.solve_triangular(factor.lower[kept:, kept:], torch.eye(len(last)), upper=False)
+        growth = 1 - one_copy[last] + one_copy[last] * ridges * inverse.square().sum(0)
+        scores, where = targets[kept:] - ridges * whole[label, kept:] / growth, place[last]
         corrections[where[where >= 0], label] = scores[where >= 0]
     held_out, left_out = torch.zeros(2, len(probes), classes)
     for start in range(0, len(probes), 128):

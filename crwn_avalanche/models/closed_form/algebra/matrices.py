@@ -45,7 +45,7 @@ def whitening(covariance: Tensor) -> Tensor:
 class Cholesky:
     """The factor ``L`` of ``system + ridge·I = LLᵀ``, which overwrites the lower triangle of ``system``."""
 
-    def __init__(self, system: Tensor, ridge: float) -> None:
+    def __init__(self, system: Tensor, ridge: float | Tensor) -> None:
         system.diagonal().add_(ridge)
         # Transposed, it has LAPACK's layout, which spares slow copies of a matrix of gigabytes.
         status = system.new_empty((), dtype=torch.int32)
