@@ -84,7 +84,7 @@ def test_whitening_gives_the_mahalanobis_products_with_few_vectors_and_with_many
 
 
 def regression(points, weights, labels, rows, queries):
-    system = kernel.kernel(points[rows].double(), points[rows].double()) + torch.diag(0.4 / weights[rows])
+    system = kernel.kernel(points[rows].double(), points[rows].double()) + torch.diag(0.3 / weights[rows])
     targets = F.one_hot(labels)[rows].double()
     return (
         kernel.kernel(queries.double(), points[rows].double()) @ torch.linalg.solve(system, targets)

@@ -11,11 +11,11 @@ from crwn_avalanche.models.closed_form.algebra.clustering import weighted_means
 from crwn_avalanche.models.closed_form.algebra.matrices import Cholesky, add_products
 
 # All were chosen on validation data.
-SHARPNESS, _RIDGE = 3.0, 0.4
+SHARPNESS, _RIDGE = 3.0, 0.3
 # A class is solved against this many other rows, and against the means of this many classes for the rest.
 _NEAR, _FAR = 640, 128
 # Powers of a class's size. Its rows' weights are divided by the first, and its scores by the second.
-_BALANCE, _GAIN = 0.5, 0.65
+_BALANCE, _GAIN = 0.5, 0.62
 
 
 class Rows(NamedTuple):
