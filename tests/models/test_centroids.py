@@ -95,7 +95,7 @@ def test_the_solution_and_its_held_out_scores_equal_plain_kernel_ridge_regressio
     y, held = torch.arange(60) % 3, torch.arange(60) >= 48
     rows = kernel.Rows(clouds(y), torch.arange(60) // 3 % 2 * 1.0 + 0.5, y, held)
     anchors, probes = kernel.anchors_of(rows, kernel.fit_sphere(rows, 4)), torch.arange(50, 56)
-    solution, plain = kernel.solve(rows, anchors, probes), (anchors[:60], rows.weights, y)
+    solution, plain = kernel.solve(rows, anchors, probes, 0.3), (anchors[:60], rows.weights, y)
     close = {"atol": 1e-4, "rtol": 0}
     for simple in (False, True):
         scores = kernel.combine(kernel.kernel(anchors, anchors[:9]), *solution[:2], plain=simple)

@@ -22,6 +22,7 @@ _SETTINGS: dict[str, dict[str, Range | int]] = {
     "DER": {"alpha": 10, "beta": 10},
     "GSH": {"readout_penalty": 100, "hash_penalty": 100},
     "TGSH": {"hash_penalty": 100},
+    "CentroidNet": {"ridge": 30},
     "ClosedFormNet": {"ridge": 1000, "balance": Range(0.0, 1.0)},
     "RanPAC": {"ridge": Range(0.1, 1e8, log=True)},
     "SLDA": {"shrinkage": Range(1e-4, 0.99, log=True)},

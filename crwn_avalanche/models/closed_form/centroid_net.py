@@ -10,7 +10,7 @@ from torch import Tensor
 
 from crwn_avalanche._utils.devices import without_autocast
 from crwn_avalanche._utils.digests import tensors_digest
-from crwn_avalanche._utils.errors import CRWNError, NotApplicable, check_int, differences
+from crwn_avalanche._utils.errors import CRWNError, NotApplicable, check_int, check_number, differences
 from crwn_avalanche._utils.registry import register
 from crwn_avalanche.data.digests import KnownImages, image_digests
 from crwn_avalanche.features.encoders.patches import PatchesEncoder
@@ -38,6 +38,7 @@ class CentroidNet(ClosedFormModel):
     Args:
         centroids: How many a class keeps at most, at a byte for each feature. A class with no more examples than
             this keeps the features of each.
+        ridge: The regression's penalty, for a centroid of the mean weight.
     """
 
     def __init__(
@@ -46,14 +47,16 @@ class CentroidNet(ClosedFormModel):
         num_classes: int = 10,
         *,
         centroids: int = CENTROIDS,
+        ridge: float = 0.3,
         seed: int = 0,
         **options: Unpack[EncoderOptions],
     ) -> None:
         check_int("centroids", centroids, maximum=2000)
+        check_number("ridge", ridge)
         given: dict[str, Any] = {**options, **self.dependent_defaults(options)}
         self.arguments |= self.dependent_defaults(options)
         super().__init__(input_shape, num_classes, seed=seed, **given)
-        self.centroids, self._widths = centroids, []
+        self.centroids, self.ridge, self._widths = centroids, ridge, []
         if self.backbone is not None and self.encoder is None:
             # The stages of a convolutional network all add to its last. A transformer's blocks add nothing.
             widths = self.backbone.widths
@@ -136,7 +139,7 @@ class CentroidNet(ClosedFormModel):
         # The user's calibration stays, and with it the kind of scores that it was fitted to.
         linear = calibration.knee is None if calibration and calibration.external else None
         with without_autocast(torch.device("cpu")):
-            held_out, left_out, labels, weights, groups = readout.fit(self.memory, linear)
+            held_out, left_out, labels, weights, groups = readout.fit(self.memory, self.ridge, linear)
         self.readout = readout.to(self.device, self.placeholder.dtype)
         self.catalog.estimate = None
         if len(labels) and len(readout.classes) > 1:

@@ -81,7 +81,7 @@ class CentroidReadout(nn.Module):
         for name in (*Sphere._fields, "anchors"):
             self.register_buffer(name, torch.zeros(0), persistent=False)
 
-    def fit(self, memory: CentroidMemory, linear: bool | None = None) -> Validation:
+    def fit(self, memory: CentroidMemory, ridge: float, linear: bool | None = None) -> Validation:
         """Solve for these centroids, on the CPU. ``linear`` settles which read-out it is."""
         stored = memory.classes(len(memory.sizes))
         present = [label for label, each in enumerate(stored) if len(each.ranks)]
@@ -98,13 +98,13 @@ class CentroidReadout(nn.Module):
         # The first fold's factorisations also give the read-out. Further folds are for models that it leaves
         # with few probes, as long as they are cheap.
         probes, results = [(self.held & is_single).nonzero()[:, 0]], []
-        results.append(_validate(rows, self.anchors, probes[0]))
+        results.append(_validate(rows, self.anchors, probes[0], ridge))
         for fold in range(1, min(int(folds.max()) + 1, _MOST_SOLVES // len(parts))):
             if sum(map(len, probes)) < _PROBES / 2:
                 others = rows._replace(held=folds == fold)
                 probes.append((others.held & is_single).nonzero()[:, 0])
                 anchors = anchors_of(others, fit_sphere(others.kept(), _SHRINKAGE[False]))
-                results.append(_validate(others, anchors, probes[-1]))
+                results.append(_validate(others, anchors, probes[-1], ridge))
         solution, labels = results[0][0], rows.labels[torch.cat(probes)]
         held_out = torch.cat([each.held_out for each, _ in results])
         left_out = torch.cat([each.left_out for each, _ in results])
@@ -180,10 +180,12 @@ def _rows(parts: list[Centroids], held: Tensor) -> Rows:
     return Rows(vectors, weights, torch.arange(len(parts)).repeat_interleave(sizes), held)
 
 
-def _validate(rows: Rows, anchors: Tensor, probes: Tensor) -> tuple[Solution, Tensor]:
+def _validate(rows: Rows, anchors: Tensor, probes: Tensor, ridge: float) -> tuple[Solution, Tensor]:
     """Return the kernel regression, and the probes' scores by the discriminant of the rows that are not held."""
     sphere = fit_sphere(kept := rows.kept(), _SHRINKAGE[True])
-    return solve(rows, anchors, probes), sphere(rows.vectors[probes]) @ sphere(weighted_means(*kept[:3])[0]).T
+    return solve(rows, anchors, probes, ridge), sphere(rows.vectors[probes]) @ sphere(
+        weighted_means(*kept[:3])[0]
+    ).T
 
 
 def _folds(centroids: Centroids, quota: int) -> tuple[Tensor, Tensor]:

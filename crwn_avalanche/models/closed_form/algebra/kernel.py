@@ -11,7 +11,7 @@ from crwn_avalanche.models.closed_form.algebra.clustering import weighted_means
 from crwn_avalanche.models.closed_form.algebra.matrices import Cholesky, add_products
 
 # All were chosen on validation data.
-SHARPNESS, _RIDGE = 3.0, 0.3
+SHARPNESS = 3.0
 # A class is solved against this many other rows, and against the means of this many classes for the rest.
 _NEAR, _FAR = 640, 128
 # Powers of a class's size. Its rows' weights are divided by the first, and its scores by the second.
@@ -109,13 +109,14 @@ class Solution(NamedTuple):
     left_out: Tensor
 
 
-def solve(rows: Rows, anchors: Tensor, probes: Tensor) -> Solution:
+def solve(rows: Rows, anchors: Tensor, probes: Tensor, ridge: float) -> Solution:
     """Regress each class's indicator on its own rows, the rows nearest to its mean, and other classes' means.
 
     A mean stands for the rows of its class that are not among the nearest. A row's ridge is inverse to its weight.
 
     Args:
         probes: The numbers of the held rows to score.
+        ridge: That of a row of the mean weight.
     """
     count, sizes = len(rows.labels), rows.labels.bincount()
     classes, totals = len(sizes), torch.zeros(len(sizes)).index_add_(0, rows.labels, rows.weights)
@@ -142,7 +143,7 @@ def solve(rows: Rows, anchors: Tensor, probes: Tensor) -> Solution:
         chosen, kept = chosen[order], len(chosen) - int(held[chosen].sum())
         targets = F.pad(is_own[close].float(), (0, far))[order]
         system = kernel(points := anchors[chosen], points)
-        ridges = _RIDGE / torch.cat([weights[close], rest[distant]])[order].clamp_min(1e-9) + 1e-5
+        ridges = ridge / torch.cat([weights[close], rest[distant]])[order].clamp_min(1e-9) + 1e-5
         factor = Cholesky(system, ridges)
         halfway = factor.forward(targets[:, None]).repeat(1, 2)
         halfway[kept:, 1] = 0
