@@ -95,7 +95,8 @@ def evaluate(
         learned = [pair for pair in answered if pair[0].known_as]
         new = [pair for pair in answered if not pair[0].known_as]
         # An image that goes to the wrong task is a mistake, though that task lacks its class.
-        classes = {name for label in model.task_labels or [None] for name in model.catalog.classes_of(label)}
+        labels: list[int | None] = [*model.task_labels] or [None]
+        classes = {name for label in labels for name in model.catalog.classes_of(label)}
         if isinstance(model, ClosedFormModel):
             classes &= ClassMatcher(model, None, False).learned
         known, others = (

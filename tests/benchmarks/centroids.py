@@ -3,7 +3,7 @@
 sizes CIFAR100_FOLDER COMPARISON PICTURE: accuracy against bytes, beside the runs under the folder COMPARISON.
 growth CIFAR100_FOLDER: other orders, classes in parts, merged models, small classes, and 30 updates.
 banking BANKING77_FOLDER: CRWNClassifier on sentences, beside scikit-learn's classifiers.
-scale: 1,000 classes against 100, on synthetic vectors.
+scale: 1,000 classes against 100, on synthetic vectors, in processor seconds.
 learn MODEL RELEASED_MODEL RELEASED_CHECKOUT PHOTOS: `crwn learn` against that of a released commit, in turns.
 """
 
@@ -180,18 +180,18 @@ def scale():
                 + noise * torch.randn(len(labels), 384, generator=draws)
                 for labels in (y, y[:5000], torch.full([100], classes))
             )
-            ours, slda, start = crwn.CentroidNet(384), crwn.SLDA(384), time.perf_counter()
+            ours, slda, start = crwn.CentroidNet(384), crwn.SLDA(384), time.process_time()
             ours.partial_fit(x, y)
-            seconds[classes] = time.perf_counter() - start
+            seconds[classes] = time.process_time() - start
             slda.partial_fit(x, y)
             scores = [f"{(model(test_x).argmax(1) == y[:5000]).float().mean():.2%}" for model in (ours, slda)]
             print(
                 f"{modes} modes, {classes} classes: {seconds[classes]:.1f} s, {scores[0]}; SLDA {scores[1]}"
             )
             if modes > 1:
-                start = time.perf_counter()
+                start = time.process_time()
                 ours.partial_fit(more, torch.full([100], classes))
-                print(f"  one more class: {time.perf_counter() - start:.1f} s", flush=True)
+                print(f"  one more class: {time.process_time() - start:.1f} s", flush=True)
         print(f"{seconds[1000] / seconds[100]:.1f} times the time")
     print(f"peak {resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e6:.2f} GB")
 

@@ -20,11 +20,14 @@ class RanPAC(RidgeModel):
 
     Args:
         units: The columns of ``W``.
-        ridge: A number, or ``auto``: the power of √10 with the least leave-one-out loss on a sample of all tasks
-            so far. The paper chooses a power of ten on the latest task alone.
+        ridge: A number, or ``auto``: the one with the least leave-one-out loss on a sample of all tasks so far,
+            rounded down to a power of ten. The paper chooses that power on the latest task alone.
     """
 
     float32 = True
+    rounds_ridge_down = (
+        True  # on validation data, the square loss wants a larger ridge than the accuracy does
+    )
     weight: Tensor
 
     def __init__(

@@ -19,6 +19,7 @@ class RidgeModel(SummedModel):
     """
 
     knee = 0.1  # chosen on validation data
+    rounds_ridge_down = False
 
     def __init__(
         self, input_shape: Sequence[int] | int, num_classes: int, *, ridge: float | str, **options: Any
@@ -47,6 +48,8 @@ class RidgeModel(SummedModel):
         elif chosen and not self.sample.represents(self.counts):
             solution = solve(self.sums, chosen, examples, float32=self.float32)
         else:
-            solution = search(self.sums, examples, chosen, float32=self.float32)
+            solution = search(
+                self.sums, examples, chosen, round_down=self.rounds_ridge_down, float32=self.float32
+            )
             self.catalog.ridge = solution.ridge
         return solution.readout, solution.scores

@@ -1,5 +1,6 @@
 """Ridge regression from sums, with exact leave-one-out scores and a search for the penalty."""
 
+import functools
 import math
 from typing import NamedTuple
 
@@ -70,18 +71,27 @@ def solve(
 
 
 def search(
-    sums: ClassSums, examples: SummedExamples, start: float | None, *, float32: bool = False
+    sums: ClassSums,
+    examples: SummedExamples,
+    start: float | None,
+    *,
+    round_down: bool = False,
+    float32: bool = False,
 ) -> Solution:
     """Solve with the power of √10 that gives ``examples`` the least leave-one-out loss.
 
     Each candidate takes a factorisation, so the search walks downhill from ``start``, and tries a neighbour only
     where the slope promises a gain. A ``start`` that is still the best therefore takes just one.
+
+    Args:
+        round_down: Take the power of ten at or below that ridge.
     """
     scale = _mean_eigenvalue(sums)
     if start is None or not _FLOAT32_RIDGE * scale < start < _HIGHEST / 10 * scale:
         mean_square = float(sums.gram.trace() / sums.counts.sum())
         start = max(mean_square / 10, 10 * _FLOAT32_RIDGE * scale)
 
+    @functools.cache
     def at(step: int) -> Solution:
         return solve(sums, 10 ** (step / _STEPS_A_DECADE), examples, float32=float32, shift=True)
 
@@ -95,7 +105,7 @@ def search(
         if (neighbour := at(step)).loss >= best.loss:
             break
         best = neighbour
-    return best
+    return at(_STEPS_A_DECADE * math.floor(math.log10(best.ridge) + 1e-6)) if round_down else best
 
 
 def _mean_eigenvalue(sums: ClassSums) -> float:
