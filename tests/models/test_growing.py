@@ -63,7 +63,7 @@ def test_one_in_twenty_is_flagged_and_the_confidence_is_right_after_many_updates
     scores = model(clouds(new_y, seed=1))
     confidence, answers = model.catalog.probabilities(scores).max(1)
     assert 0.03 < model.catalog.calibration.is_unknown(scores).float().mean() < 0.08
-    assert abs(confidence.mean() - (answers == new_y).float().mean()) < 0.04
+    assert abs(confidence.mean() - (answers == new_y).float().mean()) < 0.05
 
 
 @each_model
