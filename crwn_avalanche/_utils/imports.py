@@ -1,9 +1,17 @@
 """Faster imports of torch, Avalanche and Lightning."""
 
+import atexit
 import contextlib
 import gc
 import sys
 from collections.abc import Iterator
+
+
+def gc_seldom() -> None:
+    """Collect garbage seldom, and not at exit, in a command whose imports come while it works."""
+    if "torch" not in sys.modules:
+        gc.set_threshold(200_000)
+        atexit.register(gc.freeze)
 
 
 @contextlib.contextmanager

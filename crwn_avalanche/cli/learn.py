@@ -3,6 +3,7 @@
 from argparse import SUPPRESS, ArgumentParser, Namespace
 
 import crwn_avalanche as crwn
+from crwn_avalanche._utils.imports import gc_seldom
 from crwn_avalanche._utils.paths import user_path
 from crwn_avalanche._utils.text import counted
 from crwn_avalanche.cli._arguments import (
@@ -36,6 +37,7 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def execute(args: Namespace) -> None:
+    gc_seldom()
     options = data_keys(args) | {name: getattr(args, name) for name in _OPTIONS}
     update = crwn.learn(args.folder, args.images, **options)
     if update.created:
