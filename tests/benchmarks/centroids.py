@@ -113,7 +113,8 @@ def growth(folder):
     tenths = [torch.cat([rows[part::10] for rows in cifar.of_class]) for part in range(10)]
     print(f"every class in ten parts: {cifar.right(cifar.model(*tenths)).mean():.2f}%", flush=True)
     model, other = cifar.model(torch.cat(tenths[:5])), cifar.model(torch.cat(tenths[5:]))
-    crwn.merge(model, other)
+    # CIFAR has a few images under two labels, which crwn.merge would refuse.
+    model.merge(other, {label: label for label in range(100)}, strict=False)
     print(f"two halves, merged: {cifar.right(model).mean():.2f}%", flush=True)
 
     small = order[:20]
