@@ -1,5 +1,6 @@
 """Finding image files and decoding them."""
 
+import functools
 import io
 import os
 import re
@@ -183,12 +184,15 @@ def read_image(path: Path, content: bytes | None = None) -> Tensor:
         return as_floats(torch.from_numpy(decode(image, str(path))))
 
 
+def read_conformed(path: Path, shape: Sequence[int], content: bytes | None = None) -> Tensor:
+    """Read a file, or its ``content``, as ``shape`` in [0, 1]."""
+    return conform(read_image(path, content)[None], shape, str(path))[0]
+
+
 def read_images(paths: Sequence[Path], shape: Sequence[int], *, threaded: bool = True) -> Tensor:
     """Read files as ``(len(paths), *shape)`` in [0, 1]."""
 
-    def read(path: Path) -> Tensor:
-        return conform(read_image(path)[None], shape, str(path))[0]
-
+    read = functools.partial(read_conformed, shape=shape)
     batch = torch.empty(len(paths), *shape)
     for position, image in enumerate((in_threads if threaded else map)(read, paths)):
         batch[position] = image

@@ -15,7 +15,7 @@ from torch import Tensor
 
 from crwn_avalanche._utils.errors import CRWNError
 from crwn_avalanche._utils.paths import user_path
-from crwn_avalanche.data.images import find_files, pixels_of, read_image
+from crwn_avalanche.data.images import find_files, pixels_of, read_conformed
 from crwn_avalanche.data.labelled import check_kind
 from crwn_avalanche.data.options import Options
 from crwn_avalanche.data.preprocessing import Preprocessing, as_floats, conform
@@ -63,16 +63,12 @@ def _inputs(item: Any, number: int, preprocessing: Preprocessing) -> Iterator[In
     elif isinstance(item, Image.Image):
         yield Input(name, functools.partial(_converted, item, shape, name))
     elif isinstance(item, bytes | bytearray):
-        yield Input(name, functools.partial(_decoded, Path(name), shape, bytes(item)))
+        yield Input(name, functools.partial(read_conformed, Path(name), shape, bytes(item)))
     else:
         files = find_files(path, strict=False) if path.is_dir() else [path]
         if not files:
             raise CRWNError(f"there are no images in {path}")
-        yield from (Input(str(file), functools.partial(_decoded, file, shape)) for file in files)
-
-
-def _decoded(path: Path, shape: tuple[int, ...], content: bytes | None = None) -> Tensor:
-    return conform(read_image(path, content)[None], shape, str(path))[0]
+        yield from (Input(str(file), functools.partial(read_conformed, file, shape)) for file in files)
 
 
 def _converted(image: Image.Image, shape: tuple[int, ...], name: str) -> Tensor:

@@ -107,7 +107,7 @@ def test_large_images_are_decoded_side_by_side(tmp_path, monkeypatch):
     files = ImageFiles([Entry(str(tmp_path / "a.jpg"), 0)] * 2, "a")
     both = threading.Barrier(2, timeout=60)
     monkeypatch.setattr("os.cpu_count", lambda: 2)
-    monkeypatch.setattr(images, "read_image", lambda path: torch.full((3, 1, 1), float(both.wait())))
+    monkeypatch.setattr(images, "read_image", lambda path, content: torch.full((3, 1, 1), float(both.wait())))
     assert sorted(files.read(np.arange(2), (3, 1, 1))[:, 0, 0, 0].tolist()) == [0, 1]
 
 
