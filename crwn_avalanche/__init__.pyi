@@ -23,10 +23,12 @@ from .avalanche.strategies.methods import BatchEnsemble as BatchEnsemble
 from .avalanche.strategies.methods import SupSup as SupSup
 from .avalanche.strategies.metrics import TaskMetrics as TaskMetrics
 from .avalanche.strategies.transfer import BlendPlugin as BlendPlugin
+from .data.experience import ExperienceData as ExperienceData
 from .lit.cli import StreamCLI as StreamCLI
 from .lit.datamodule import StreamDataModule as StreamDataModule
 from .lit.module import CRWNModule as CRWNModule
 from .lit.stream import fit_stream as fit_stream
+from .models.adapters.kinds import AdaptFormer as AdaptFormer
 from .models.base import ContinualModel as ContinualModel
 from .models.baselines.batch_ensemble import BatchEnsembleNet as BatchEnsembleNet
 from .models.baselines.icarl import ICaRLNet as ICaRLNet
@@ -35,6 +37,7 @@ from .models.baselines.mtl import MTLNet as MTLNet
 from .models.baselines.network import NetworkBaseline as NetworkBaseline
 from .models.baselines.psp import PSPNet as PSPNet
 from .models.baselines.supsup import SupSupNet as SupSupNet
+from .models.closed_form.aper import APER as APER
 from .models.closed_form.base import ClosedFormModel as ClosedFormModel
 from .models.closed_form.centroid_net import CentroidNet as CentroidNet
 from .models.closed_form.fecam import FeCAM as FeCAM
@@ -49,6 +52,10 @@ from .models.contexts.mixing import add_blend as add_blend
 from .models.contexts.mixing import fit_blend as fit_blend
 from .models.contexts.modulated import ModulatedNet as ModulatedNet
 from .models.contexts.neuromodnet import NeuroModNet as NeuroModNet
+from .models.networks.coda_prompt import CODAPrompt as CODAPrompt
+from .models.networks.ease import EASE as EASE
+from .models.networks.shared import SharedNet as SharedNet
+from .models.networks.slca import SLCA as SLCA
 from .models.recipe import Recipe as Recipe
 from .models.routing.router import Router as Router
 from .serving.classes import forget as forget

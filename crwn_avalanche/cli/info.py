@@ -24,6 +24,7 @@ def execute(args: Namespace) -> None:
     rows = [
         ("model", about.model),
         ("backbone", about.backbone or MISSING),
+        *([("adapter", about.adapter)] if about.adapter else ()),
         ("input shape", " × ".join(map(str, about.input_shape))),
         *([("tasks", ", ".join(about.tasks))] if len(about.tasks) > 1 else []),
         ("classes", amount(len(about.classes))),

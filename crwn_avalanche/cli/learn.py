@@ -15,7 +15,17 @@ from crwn_avalanche.cli._arguments import (
 )
 from crwn_avalanche.experiments.terminal import say
 
-_OPTIONS = ("out", "task", "relabel", "dry_run", "backbone", "backbone_size", "centroids", "accelerator")
+_OPTIONS = (
+    "out",
+    "task",
+    "relabel",
+    "dry_run",
+    "backbone",
+    "backbone_size",
+    "centroids",
+    "adapt",
+    "accelerator",
+)
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -34,6 +44,13 @@ def add_arguments(parser: ArgumentParser) -> None:
         "--backbone_size", type=int, metavar="PIXELS", help="the side of the images that it gets"
     )
     new.add_argument("--centroids", type=int, metavar="N", help="how many centroids each class keeps")
+    new.add_argument(
+        "--adapt",
+        nargs="?",
+        const="gains",
+        choices=("gains", "lora", "full"),
+        help="adapt the network to these first images (default: gains)",
+    )
 
 
 def execute(args: Namespace) -> None:

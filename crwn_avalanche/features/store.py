@@ -95,8 +95,8 @@ class FeatureStore:
             (images,) = database.execute("SELECT count(*) FROM features").fetchone()
         return {
             "id": self.path.stem[:8],
-            **json.loads(about),
             "images": images,
+            **json.loads(about),
             "bytes": self.path.stat().st_size,
         }
 

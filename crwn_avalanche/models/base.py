@@ -3,7 +3,7 @@
 import inspect
 import itertools
 import math
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 from typing import Any
@@ -61,6 +61,8 @@ class ContinualModel(_RecordsArguments):
         needs_task_labels: False for a model that treats all tasks alike.
         can_have_heads: Whether such a model gives each task a last layer when ``catalog.heads`` is set.
         costly_encoding: Whether ``encode`` is expensive enough that training should cache its results.
+        grows: Whether ``num_classes`` grows when new classes arrive.
+        needs_boundaries: Whether it must be given each experience whole, which rules out an online stream.
         default_recipe: How the method is trained unless the user says otherwise.
         arguments: What the constructor was given, from which a checkpoint builds the model again.
         metadata: The ``catalog`` as JSON values; stored with the model.
@@ -73,6 +75,8 @@ class ContinualModel(_RecordsArguments):
     needs_task_labels: bool = True
     can_have_heads: bool = False
     costly_encoding: bool = False
+    grows: bool = False
+    needs_boundaries: bool = False
     default_recipe: Recipe = Recipe()
     arguments: dict[str, Any]
 
@@ -139,10 +143,22 @@ class ContinualModel(_RecordsArguments):
 
     def shared_parameters(self) -> list[nn.Parameter]:
         """Return the parameters outside the tasks that may train now."""
-        others = (self.tasks, self.router, self.backbone)  # a walk through the tasks takes longer with each
+        others = (
+            self.tasks,
+            self.router,
+            self._frozen_backbone,
+        )  # a walk through the tasks takes longer with each
         parts = [part.parameters() for part in self.children() if part not in others]
         found = dict.fromkeys(itertools.chain(self.parameters(recurse=False), *parts))
         return [parameter for parameter in found if parameter is not self.placeholder]
+
+    def head_parameters(self) -> list[nn.Parameter]:
+        """Return the parameters of the last layer, which train at a recipe's ``head_lr``."""
+        return []
+
+    def savepoint(self) -> Callable[[], None]:
+        """Return a function that takes back what is learned from now on by other means than gradients."""
+        return lambda: None
 
     @classmethod
     def dependent_defaults(cls, given: Mapping[str, Any]) -> dict[str, Any]:
@@ -201,16 +217,29 @@ class ContinualModel(_RecordsArguments):
     def named_parameters(
         self, prefix: str = "", *args: Any, **kwargs: Any
     ) -> Iterator[tuple[str, nn.Parameter]]:
-        """Yield the parameters, without the backbone's.
+        """Yield the parameters, without those of a frozen backbone.
 
         Plugins such as EWC would otherwise copy and penalise its millions of weights at every step.
         """
-        frozen = f"{prefix}.backbone." if prefix else "backbone."
+        frozen = () if self._frozen_backbone is None else f"{prefix}.backbone.".lstrip(".")
         return (
             pair
             for pair in super().named_parameters(prefix, *args, **kwargs)
             if not pair[0].startswith(frozen)
         )
+
+    @property
+    def _frozen_backbone(self) -> Backbone | None:
+        return self.backbone if self.backbone is not None and self.backbone.frozen else None
+
+    def memory_bytes(self) -> int:
+        """Count the tensors, the images' digests and an adapter, but not the weights of a frozen backbone."""
+        frozen = () if self._frozen_backbone is None else "backbone."
+        tensors = sum(
+            tensor.nbytes for key, tensor in self.state_dict().items() if not key.startswith(frozen)
+        )
+        adapter = self.catalog.adaptation
+        return tensors + self.image_digests.nbytes + (adapter["bytes"] if adapter else 0)
 
     def storing(self) -> AbstractContextManager:
         """Return a context in which the features that a backbone computes are written to the feature store."""

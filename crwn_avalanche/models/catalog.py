@@ -84,6 +84,13 @@ class TaskCatalog:
 
     # The ridge that a closed-form model has chosen for itself.
     ridge: float | None = _entry("ridge")
+    # What came of a closed-form model's `adapt`: the `kind`, the adapter's `bytes`, which are 0 if the network
+    # stayed frozen, and the `gain` of held-out classes, if that was measured.
+    adaptation: dict[str, Any] | None = _entry("adaptation")
+    # The shape of the inputs of a `SharedNet`, which may have been built without one.
+    input_shape: list[int] | None = _entry("input_shape")
+    # Whether it has begun an experience that it has not ended.
+    in_experience: bool | None = _entry("in_experience")
     # Whether the classes' names are known to be the data's own. Format 1 numbered those of a torch dataset.
     by_name: bool | None = _entry("by_name")
 

@@ -1,10 +1,11 @@
-"""Layer shapes, initialisers and the forward pass that the MLP-based models share."""
+"""Layer shapes, initialisers and heads that several models share."""
 
 import itertools
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 
 import torch
-from torch import Tensor
+import torch.nn.functional as F
+from torch import Tensor, nn
 
 from crwn_avalanche._utils.errors import check_int
 from crwn_avalanche._utils.memory import check_memory
@@ -39,3 +40,24 @@ def through_layers(x: Tensor, count: int, layer: Callable[[int, Tensor], Tensor]
     for i in range(count):
         x = layer(i, x.relu() if i else x)
     return x
+
+
+def take_shapes(module: nn.Module, state_dict: Mapping[str, Tensor], prefix: str) -> None:
+    """Replace the module's own buffers by ones of the shapes that ``state_dict`` is about to fill."""
+    for name, buffer in list(module.named_buffers(recurse=False, remove_duplicate=False)):
+        if (stored := state_dict.get(prefix + name)) is not None:
+            setattr(module, name, buffer.new_zeros(stored.shape))
+
+
+def by_nearest_mean(features: Tensor, means: Tensor, otherwise: Tensor) -> Tensor:
+    """Return the cosines with the ``means`` of unit length, of which those of zero are unknown. If all are, ``otherwise``."""
+    if not len(means):
+        return otherwise
+    known = means.abs().sum(1) > 0
+    cosines = torch.where(known, F.normalize(features) @ means.T, -2)
+    return torch.where(known.any(), F.pad(cosines, (0, otherwise.shape[1] - len(means)), value=-2), otherwise)
+
+
+def cosine_logits(features: Tensor, weights: Tensor) -> Tensor:
+    """Return the logits of a cosine head: 16 times the cosines of ``features`` with the rows of ``weights``."""
+    return 16 * F.normalize(features) @ F.normalize(weights).T

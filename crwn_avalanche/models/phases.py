@@ -6,7 +6,28 @@ from contextlib import contextmanager
 import torch
 from torch import nn
 
+from crwn_avalanche._utils.errors import CRWNError
 from crwn_avalanche.models.base import ContinualModel
+from crwn_avalanche.models.recipe import Recipe
+
+
+def is_first_task(model: ContinualModel, labels: Sequence[int]) -> bool:
+    """Return whether training on these tasks, which is yet to start, is on the model's first.
+
+    Without task labels every experience has the same label, so only the first visit counts.
+    """
+    return not model.tasks or (model.needs_task_labels and model.task_labels == list(labels))
+
+
+def head_of(model: ContinualModel, recipe: Recipe) -> list[nn.Parameter]:
+    """Return the parameters that train at the recipe's ``head_lr``."""
+    if recipe.head_lr is None:
+        return []
+    if not (head := model.head_parameters()):
+        raise CRWNError(
+            f"head_lr is the rate of a last layer, and {type(model).__name__} trains none of its own"
+        )
+    return head
 
 
 def start_training(model: ContinualModel, labels: Sequence[int]) -> list[nn.Parameter]:

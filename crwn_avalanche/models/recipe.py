@@ -1,7 +1,8 @@
 """The one definition of a task's loss, optimiser, schedule and budget."""
 
 import dataclasses
-from collections.abc import Iterable
+import math
+from collections.abc import Collection, Iterable, Sequence
 from typing import Any
 
 import torch
@@ -32,14 +33,19 @@ class Recipe:
     Args:
         optimizer: ``rmsprop``, ``adam``, ``adamw`` or ``sgd``. It starts afresh on every task.
         lr: The learning rate, at its peak if there is a schedule.
+        head_lr: Another rate for the model's last layer. The schedule applies to it too.
         first_task_lr: Another rate for the model's first task.
         momentum: For ``sgd`` and ``rmsprop``.
         beta1: For ``adam`` and ``adamw``: how much of the mean gradient each step keeps.
         weight_decay: As in torch's optimiser of that name.
-        schedule: ``constant``, or ``linear`` decay to zero over the task.
+        schedule: ``constant``; ``linear`` or ``cosine`` decay to zero over the task; or ``step``.
+        milestones: For ``step``: the shares of the task at which the rate falls. By default 0.5 and 0.75.
+        gamma: For ``step``: the factor of each fall.
         warmup_steps: Steps over which the rate first rises from zero.
         steps: The budget of a task in steps; 1,000 if ``epochs`` is not given either.
         epochs: The budget of a task in passes over its data.
+        first_task_steps: Another budget for the model's first task, in steps.
+        first_task_epochs: The same in passes over its data.
         batch_size: The examples of one step.
         loss: ``cross_entropy``, or ``square`` distance to the one-hot label.
 
@@ -52,24 +58,40 @@ class Recipe:
 
     optimizer: str = "rmsprop"
     lr: float = 0.01
+    head_lr: float | None = None
     first_task_lr: float | None = None
     momentum: float = 0.0
     beta1: float = 0.9
     weight_decay: float = 0.0
     schedule: str = "constant"
+    milestones: Sequence[float] | None = None
+    gamma: float = 0.1
     warmup_steps: int = 0
     steps: int | None = None
     epochs: int | None = None
+    first_task_steps: int | None = None
+    first_task_epochs: int | None = None
     batch_size: int = 128
     loss: str = "cross_entropy"
 
     def __post_init__(self) -> None:
         check_choice("optimizer", self.optimizer, _OPTIMIZERS)
-        check_choice("schedule", self.schedule, ("constant", "linear"))
+        check_choice("schedule", self.schedule, ("constant", "linear", "cosine", "step"))
         check_choice("loss", self.loss, ("cross_entropy", "square"))
         check_number("lr", self.lr)
-        if self.first_task_lr is not None:
-            check_number("first_task_lr", self.first_task_lr)
+        for name in ("head_lr", "first_task_lr"):
+            if getattr(self, name) is not None:
+                check_number(name, getattr(self, name))
+        for name in ("first_task_steps", "first_task_epochs"):
+            if getattr(self, name) is not None:
+                check_int(name, getattr(self, name))
+        if self.first_task_steps and self.first_task_epochs:
+            raise CRWNError("give the budget of the first task in steps or in epochs, not in both")
+        check_number("gamma", self.gamma, below=1)
+        for share in self.milestones or ():
+            check_number("each of milestones, as a share of the task,", share, below=1)
+        if self.schedule != "step" and (self.milestones or self.gamma != Recipe.gamma):
+            raise CRWNError(f"milestones and gamma apply to the schedule step, not to {self.schedule}")
         check_number("momentum", self.momentum, zero=True, below=1)
         check_number("beta1", self.beta1, zero=True, below=1)
         check_number("weight_decay", self.weight_decay, zero=True)
@@ -94,6 +116,12 @@ class Recipe:
             changes = {"steps": None, "epochs": None, **changes}
         return dataclasses.replace(self, **changes)
 
+    def for_task(self, first: bool) -> "Recipe":
+        """Return a copy whose ``steps`` and ``epochs`` are those of the first task, or of any other."""
+        if first and (self.first_task_steps or self.first_task_epochs):
+            return self.replace(steps=self.first_task_steps, epochs=self.first_task_epochs)
+        return self
+
     def lr_factor(self, step: int, total_steps: int, first_task: bool = False) -> float:
         """Return the factor of ``lr`` at ``step``, counted from 0."""
         peak = self.first_task_lr / self.lr if first_task and self.first_task_lr else 1.0
@@ -101,13 +129,27 @@ class Recipe:
             return peak * (step + 1) / self.warmup_steps
         if self.schedule == "constant":
             return peak
-        return peak * max(total_steps - step, 0) / max(total_steps - self.warmup_steps, 1)
+        if self.schedule == "step":
+            return peak * self.gamma ** sum(
+                step / total_steps >= share for share in self.milestones or (0.5, 0.75)
+            )
+        left, length = max(total_steps - step, 0), max(total_steps - self.warmup_steps, 1)
+        if self.schedule == "cosine":
+            return peak * (1 - math.cos(math.pi * left / length)) / 2
+        return peak * left / length
 
-    def make_optimizer(self, parameters: Iterable[Tensor]) -> torch.optim.Optimizer:
+    def make_optimizer(
+        self, parameters: Iterable[Tensor], head: Collection[Tensor] = ()
+    ) -> torch.optim.Optimizer:
+        """Return the optimiser. With a ``head_lr`` it has a second group, of the parameters that are in ``head``."""
+        given, in_head = list(parameters), set(head if self.head_lr else ())
+        groups: list[dict[str, Any]] = [{"params": [p for p in given if p not in in_head]}]
+        if self.head_lr:
+            groups.append({"params": [p for p in given if p in in_head], "lr": self.head_lr, "is_head": True})
         extra: dict[str, Any] = {"momentum": self.momentum} if self.momentum else {}
         if self.optimizer.startswith("adam"):
             extra["betas"] = (float(self.beta1), 0.999)
-        return _OPTIMIZERS[self.optimizer](parameters, lr=self.lr, weight_decay=self.weight_decay, **extra)
+        return _OPTIMIZERS[self.optimizer](groups, lr=self.lr, weight_decay=self.weight_decay, **extra)
 
     def criterion(self, logits: Tensor, labels: Tensor) -> Tensor:
         """Return the mean loss of ``logits (batch, classes)`` against ``labels (batch,)``."""

@@ -109,7 +109,7 @@ def forget(
 
 
 def forget_outputs(model: CentroidNet, outputs: Sequence[int], dry_run: bool = False) -> None:
-    model.check_can_forget()
+    model.check_can_forget(outputs)
     before = model.image_digests
     drop_outputs(model, dict.fromkeys(outputs))
     model.catalog.calibration = None  # one that was fitted to labelled data has seen these classes too

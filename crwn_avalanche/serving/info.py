@@ -24,6 +24,7 @@ class Info:
         tasks: The names of its tasks.
         bytes: Of its tensors and digests, without a frozen backbone.
         backbone: That network's name.
+        adapter: The kind of adapter that it has, such as ``gains``.
         input_shape: The shape that inputs are brought to.
         threshold: An input whose best score is lower is unknown.
         calibrated_by: ``model`` on examples that it held out, or ``evaluate`` on labelled data.
@@ -38,6 +39,7 @@ class Info:
     tasks: list[str]
     bytes: int
     backbone: str | None
+    adapter: str | None
     input_shape: list[int]
     threshold: float | None
     calibrated_by: str | None
@@ -63,14 +65,14 @@ def info(model: ModelOrFolder) -> Info:
         classes = {name: count for name, count in pairs if count}
     else:
         classes = {name: None for label in model.task_labels for name in catalog.classes_of(label)}
-    own = [tensor for key, tensor in model.state_dict().items() if not key.startswith("backbone.")]
     return Info(
         model=type(model).__name__,
         classes={name: classes[name] for name in sorted(classes, key=natural_key)},
         examples=sum(count or 0 for count in classes.values()) if counted else None,
         tasks=[catalog.name(label) for label in model.task_labels],
-        bytes=sum(tensor.nbytes for tensor in own) + model.image_digests.nbytes,
+        bytes=model.memory_bytes(),
         backbone=None if model.backbone is None else model.backbone.name,
+        adapter=adaptation["kind"] if (adaptation := catalog.adaptation) and adaptation["bytes"] else None,
         input_shape=list(model.input_shape),
         threshold=calibration.floor if calibration and calibration.flags else None,
         calibrated_by=None if calibration is None else "evaluate" if calibration.external else "model",

@@ -27,6 +27,7 @@ def learn(
     backbone: nn.Module | str | Path | None = None,
     backbone_size: int | None = None,
     centroids: int | None = None,
+    adapt: str | None = None,
     accelerator: str | None = None,
     choose_again: bool = False,
     **options: Any,
@@ -47,6 +48,7 @@ def learn(
         backbone: A new model's pretrained network, or ``"none"``. By default ``facebook/dinov2-small`` for images.
         backbone_size: The side of the images that this network gets, in place of its own.
         centroids: How many centroids a new model keeps for each class.
+        adapt: Let a new model adapt its network to these first images: ``gains``, ``lora`` or ``full``.
         accelerator: ``cpu``, ``gpu``, ``auto``, or a device such as ``cuda:1``. A folder's model is on the CPU
             by default, and a model in memory stays where it is.
         choose_again: Has no effect, since a closed-form model chooses its ridge anew at every update.
@@ -65,12 +67,14 @@ def learn(
         inputs = natural_preprocessing(images, **options)
         default = DEFAULT_BACKBONE if inputs.takes_images else None
         return new_model(
-            inputs, None if backbone == "none" else backbone or default, backbone_size, centroids
+            inputs, None if backbone == "none" else backbone or default, backbone_size, centroids, adapt
         )
 
     with editing(model, "learn", out=out, dry_run=dry_run, accelerator=accelerator, create=create) as edit:
         if not edit.is_new:
-            _check_as_made(edit.model, backbone=backbone, backbone_size=backbone_size, centroids=centroids)
+            _check_as_made(
+                edit.model, backbone=backbone, backbone_size=backbone_size, centroids=centroids, adapt=adapt
+            )
         update = update_model(edit, images, task, options, relabel=relabel, dry_run=dry_run)
         edit.changed = bool(update.images)
     return update

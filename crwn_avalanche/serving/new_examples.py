@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 import torch
 from torch import Tensor
 
+from crwn_avalanche.data.experience import ExperienceData
 from crwn_avalanche.data.images import natural_key
 from crwn_avalanche.models.catalog import Task
 from crwn_avalanche.models.closed_form.base import BATCH, ClosedFormModel
@@ -33,6 +34,7 @@ def add_examples(
     """
     names = matcher.outputs_with(sorted({each.name for each in examples}, key=natural_key))
     data, digests = Examples(examples, names), torch.tensor([each.digest for each in examples])
+    model.adapt_to(ExperienceData.of(data, model.device))
     draw_filters(model, data)
     features, labels, had_examples = encode_all(model, data), data.targets, model.counts > 0
     estimates, estimate = estimates and len(examples) >= FEWEST, None

@@ -17,13 +17,16 @@ def new_model(
     backbone: nn.Module | str | Path | None,
     size: int | None = None,
     centroids: int | None = None,
+    adapt: str | None = None,
 ) -> CentroidNet:
     """Return a ``CentroidNet`` without classes, for data like ``inputs``.
 
     A named network gets each image whole, as a square of its own size. The size of the first photographs then
     limits no later ones, and any two models on that network can be merged.
     """
-    options: dict[str, Any] = {} if centroids is None else {"centroids": centroids}
+    options: dict[str, Any] = {
+        key: value for key, value in (("centroids", centroids), ("adapt", adapt)) if value is not None
+    }
     if isinstance(backbone, str | Path):
         if not inputs.takes_images:
             raise CRWNError(

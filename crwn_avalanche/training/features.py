@@ -37,6 +37,7 @@ class FeatureCache:
     def __init__(self) -> None:
         self._features: weakref.WeakKeyDictionary[Any, Tensor] = weakref.WeakKeyDictionary()
         self._digests: weakref.WeakKeyDictionary[Any, Tensor] = weakref.WeakKeyDictionary()
+        self._backbone: Any = None
 
     def __reduce__(self) -> tuple:
         return FeatureCache, ()
@@ -60,6 +61,9 @@ class FeatureCache:
         return _digests_of(model, batch[0], *getattr(batch, "origin", None) or (None, None))
 
     def _features_of(self, model: ContinualModel, data: Any) -> Tensor:
+        if model.backbone is not self._backbone:  # it has been adapted, or that has been taken back
+            self._backbone = model.backbone
+            self._features.clear()
         if data not in self._features:
             self._evict()
             digests: list[Tensor] | None = [] if isinstance(model, ClosedFormModel) else None

@@ -1,9 +1,7 @@
 """The plain training loop: a model, batches and a recipe, with neither Avalanche nor Lightning."""
 
 import contextlib
-import itertools
 from collections.abc import Iterator, Sequence
-from typing import Protocol
 
 import torch
 from torch import Tensor, nn
@@ -13,17 +11,10 @@ from crwn_avalanche._utils.errors import CRWNError
 from crwn_avalanche._utils.seeding import seeded
 from crwn_avalanche.models.base import ContinualModel
 from crwn_avalanche.models.guard import Guard
-from crwn_avalanche.models.phases import finish_training, start_training
+from crwn_avalanche.models.phases import finish_training, head_of, is_first_task, start_training
 from crwn_avalanche.models.recipe import Recipe
+from crwn_avalanche.models.steps import Loader, minimise
 from crwn_avalanche.training.features import FeatureCache, cached_origin
-
-
-class Loader(Protocol):
-    """Gives one epoch of batches ``[x, y, ...]`` each time that it is iterated, as a ``DataLoader`` does."""
-
-    def __len__(self) -> int: ...
-
-    def __iter__(self) -> Iterator[Sequence[Tensor]]: ...
 
 
 def train(model: nn.Module, batches: Loader, recipe: Recipe, *, task: int = 0, seed: int = 0) -> float:
@@ -39,31 +30,19 @@ def train(model: nn.Module, batches: Loader, recipe: Recipe, *, task: int = 0, s
         task: For a ``ContinualModel``, the label of the task to train. It is added if need be.
         seed: Seeds the global generators, for dropout and a loader's shuffling. They are put back afterwards.
     """
-    if not len(batches):
-        raise CRWNError("there are no batches to train on")
-    steps = recipe.steps or (recipe.epochs or 1) * len(batches)
     device = next(model.parameters(), torch.empty(0)).device
     guard, features = Guard(), FeatureCache()
-    with seeded(seed, device), torch.enable_grad(), _training(model, task) as parameters:
-        optimizer = recipe.make_optimizer(parameters)
-        first_task = not isinstance(model, ContinualModel) or model.task_labels == [task]
-        epochs = itertools.chain.from_iterable(itertools.repeat(batches))
-        for step, batch in enumerate(itertools.islice(epochs, steps)):
-            logits = _logits(model, batch, task, device, features, guard).float()
-            loss = recipe.criterion(logits, guard.labels(moved(batch[1], device), logits.shape[1]))
-            if isinstance(model, ContinualModel) and (penalty := model.penalty([task])) is not None:
-                loss = loss + penalty
-            guard.loss(loss)
-            optimizer.zero_grad()
-            loss.backward()
-            for group in optimizer.param_groups:
-                group["lr"] = recipe.lr * recipe.lr_factor(step, steps, first_task)
-            optimizer.step()
-            if (step + 1) % len(batches) == 0:
-                guard.settle()
-        guard.weights(parameters)
-        guard.settle()
-    return loss.item()
+
+    def loss_of(batch: Sequence[Tensor]) -> Tensor:
+        logits = _logits(model, batch, task, device, features, guard).float()
+        loss = recipe.criterion(logits, guard.labels(moved(batch[1], device), logits.shape[1]))
+        penalty = model.penalty([task]) if isinstance(model, ContinualModel) else None
+        return loss if penalty is None else loss + penalty
+
+    first = not isinstance(model, ContinualModel) or is_first_task(model, [task])
+    with seeded(seed, device), _training(model, task) as parameters:
+        head = head_of(model, recipe) if isinstance(model, ContinualModel) else ()
+        return minimise(loss_of, parameters, batches, recipe, head=head, first_task=first, guard=guard)
 
 
 @contextlib.contextmanager

@@ -7,7 +7,6 @@ import torch
 from torch import Tensor
 
 from crwn_avalanche.models.base import ContinualModel
-from crwn_avalanche.models.closed_form.base import ClosedFormModel
 from crwn_avalanche.models.phases import finish_training
 
 
@@ -16,8 +15,9 @@ def changing_tensors(model: ContinualModel, labels: Sequence[int]) -> list[Tenso
     own = [p for label in labels if model.has_task(label) for p in model.task(label).parameters()]
     held = set(model.held_parameters)
     parameters = [p for p in (*own, *model.shared_parameters()) if p.requires_grad or p in held]
-    # In any mode, since training is yet to set the modes. Only a backbone's are known to stay as they are.
-    frozen = set() if model.backbone is None else {m for m in model.backbone.modules() if not m.training}
+    # In any mode, since training is yet to set the modes. Only a frozen backbone's stay as they are.
+    frozen = set(model.backbone.modules()) if model.backbone is not None and model.backbone.frozen else set()
+    frozen = {module for module in frozen if not module.training}
     tracking = [m for m in model.modules() if vars(m).get("track_running_stats") and m not in frozen]
     return list(dict.fromkeys([*parameters, *(buffer for m in tracking for buffer in m.buffers())]))
 
@@ -37,7 +37,7 @@ class Snapshot:
         self._pending_fits = {} if model.router is None else dict(model.router.pending_fits)
         self._copies: list[tuple[Tensor, Tensor]] = []
         self._undrawn = copy.deepcopy(model.encoder) if model.awaits_filters else None
-        self._roll_back = model.savepoint() if isinstance(model, ClosedFormModel) else lambda: None
+        self._roll_back = model.savepoint()
 
     def keep(self, tensors: Iterable[Tensor]) -> None:
         self._copies += [(tensor, tensor.detach().clone()) for tensor in tensors]

@@ -16,12 +16,12 @@ from crwn_avalanche._utils.seeding import seeded
 from crwn_avalanche.avalanche.benchmarks.loading import classes_by_task, examples_of, task_labels_in
 from crwn_avalanche.avalanche.benchmarks.stream import Experience
 from crwn_avalanche.avalanche.datasets import batches_of
-from crwn_avalanche.avalanche.streams import unsliced
+from crwn_avalanche.avalanche.streams import is_piece, unsliced
 from crwn_avalanche.data.options import Options
 from crwn_avalanche.data.preprocessing import Preprocessing
 from crwn_avalanche.data.tasks import TaskStream
 from crwn_avalanche.models.base import ContinualModel
-from crwn_avalanche.models.closed_form.base import ClosedFormModel
+from crwn_avalanche.models.networks.shared import SharedNet
 
 _SAMPLE = 16  # the examples that a signature reads
 
@@ -45,7 +45,7 @@ def aligned(model: ContinualModel, experience: Any, label: int | None = None) ->
     names = list(dict.fromkeys([*known, *theirs]))
     if names == theirs or len(set(known)) < len(known):
         return experience
-    if len(names) <= model.num_classes or isinstance(model, ClosedFormModel):
+    if len(names) <= model.num_classes or (model.grows and not model.catalog.heads):
         return experience.renumbered(names)
     if model.needs_task_labels and not model.has_task(label) and not {*known} & {*theirs}:
         return experience  # so is one behind a router, if it shares no class with the others
@@ -77,6 +77,9 @@ def describe_data(
     if ours and learning and not model.tasks:
         _check_not_shrunk(model, experience.benchmark.data)
     experience = aligned(model, experience, label)
+    # A head cannot grow under an optimiser that is at work: in a test during training, or in an online stream.
+    if isinstance(model, SharedNet) and (not model.tasks or (learning and not is_piece(experience))):
+        model.make_room(*_sizes(experience))
     if learning and (model.needs_task_labels or model.takes_task_labels):
         labels = task_labels_in(experience)
         for own in labels:
@@ -92,6 +95,18 @@ def describe_data(
             if learning or not model.has_task(entry.label):
                 catalog.enter(dataclasses.replace(entry, classes=sorted({*classes, *(entry.classes or [])})))
     return experience
+
+
+def _sizes(experience: Any) -> tuple[tuple[int, ...], int]:
+    """Return the shape of an input, and the number of classes in all that can be seen of the experience's stream."""
+    if isinstance(experience, Experience):
+        return experience.benchmark.input_shape, len(experience.class_names)
+    with seeded(0):  # a transform may draw from the generator that training is about to use
+        shape = tuple(experience.dataset[0][0].shape)
+    parts = [experience, *(unsliced(experience.origin_stream) or ())]
+    return shape, 1 + max(
+        max(classes) for part in parts for classes in classes_by_task(part).values() if classes
+    )
 
 
 def _adopt_preprocessing(model: ContinualModel, new: Preprocessing) -> None:

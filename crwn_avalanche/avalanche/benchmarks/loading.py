@@ -13,6 +13,7 @@ from crwn_avalanche._utils.errors import CRWNError
 from crwn_avalanche._utils.seeding import seeded
 from crwn_avalanche.avalanche.datasets import batches_of
 from crwn_avalanche.avalanche.streams import is_piece, unsliced
+from crwn_avalanche.data.experience import ExperienceData
 from crwn_avalanche.models.base import ContinualModel
 from crwn_avalanche.models.encoded import EncodedModel
 from crwn_avalanche.models.routing.density import CHUNK, DensityFit
@@ -58,6 +59,17 @@ def examples_of(experience: Any, label: int) -> Any:
     if len(task_labels_in(experience)) == 1:
         return whole
     return whole.subset(whole.targets_task_labels.val_to_idx[label]).eval()
+
+
+def data_of(experience: Any, device: torch.device) -> ExperienceData:
+    """Return an experience's examples as a model gets them."""
+    dataset = experience.dataset
+
+    def load(rows: torch.Tensor, size: int, seed: int | None) -> Any:
+        some = dataset.subset(rows.tolist())
+        return batches_of(some.eval() if seed is None else some.train(), size, seed=seed)
+
+    return ExperienceData(torch.tensor([int(target) for target in _targets(dataset)]), device, load)
 
 
 def check_not_empty(experience: Any) -> None:

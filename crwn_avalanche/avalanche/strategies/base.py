@@ -12,7 +12,7 @@ import torch
 from avalanche.training.plugins.evaluation import default_evaluator
 from avalanche.training.templates import SupervisedTemplate
 from lightning.fabric import Fabric
-from torch import Tensor
+from torch import Tensor, nn
 
 from crwn_avalanche._utils.devices import moved
 from crwn_avalanche._utils.errors import CRWNError, check_choice, check_int
@@ -21,6 +21,7 @@ from crwn_avalanche._utils.torch_internals import unprofiled_step
 from crwn_avalanche.avalanche.benchmarks.cataloguing import describe_data
 from crwn_avalanche.avalanche.benchmarks.loading import (
     check_not_empty,
+    data_of,
     extend_router,
     filters_from,
     fit_router,
@@ -44,8 +45,13 @@ from crwn_avalanche.avalanche.plugins import (
 )
 from crwn_avalanche.avalanche.saved_datasets import draws_at_random
 from crwn_avalanche.avalanche.strategies import hardware
-from crwn_avalanche.avalanche.strategies.data_parallel import average_gradients, shared_logits, with_logits
-from crwn_avalanche.avalanche.strategies.online import OnlineTask
+from crwn_avalanche.avalanche.strategies.data_parallel import (
+    average_gradients,
+    average_statistics,
+    shared_logits,
+    with_logits,
+)
+from crwn_avalanche.avalanche.strategies.online import OnlineTask, check_online
 from crwn_avalanche.avalanche.strategies.progress import Progress
 from crwn_avalanche.avalanche.strategies.shortcuts import direct_gradients
 from crwn_avalanche.avalanche.strategies.state import Saver
@@ -57,7 +63,8 @@ from crwn_avalanche.data.options import SCENARIOS
 from crwn_avalanche.models.base import ContinualModel
 from crwn_avalanche.models.contexts.direct import DirectGradients
 from crwn_avalanche.models.guard import Guard
-from crwn_avalanche.models.phases import finish_training, start_training
+from crwn_avalanche.models.networks.shared import SharedNet, as_continual
+from crwn_avalanche.models.phases import finish_training, head_of, is_first_task, start_training
 from crwn_avalanche.models.recipe import Recipe
 from crwn_avalanche.models.routing.router import Router, as_router
 from crwn_avalanche.training.features import FeatureCache, cached_origin
@@ -70,7 +77,7 @@ class ContinualStrategy(SupervisedTemplate):
     """Trains a ``ContinualModel`` task by task.
 
     Args:
-        model: By default the method's own, for MNIST.
+        model: By default the method's own, for MNIST. A plain ``nn.Module`` is trained in place, as a ``SharedNet``.
         recipe: By default the model's. The next five arguments each take the place of their part of it.
         optimizer: A torch optimiser. Its rate is used as it stands, and its state starts afresh on every task.
         criterion: The loss, a function of logits ``(batch, classes)`` and labels ``(batch,)``.
@@ -121,7 +128,7 @@ class ContinualStrategy(SupervisedTemplate):
     def __init__(
         self,
         *,
-        model: ContinualModel | None = None,
+        model: nn.Module | None = None,
         recipe: Recipe | None = None,
         optimizer: torch.optim.Optimizer | None = None,
         criterion: Any = None,
@@ -148,8 +155,7 @@ class ContinualStrategy(SupervisedTemplate):
     ) -> None:
         if model is None and self.default_model is not None:
             model = self.default_model(seed=seed or 0)
-        if not isinstance(model, ContinualModel):
-            raise CRWNError(f"model must be a ContinualModel, such as FlyNet(), not {type(model).__name__}")
+        model = as_continual(model, seed)
         self.seed = model.seed if seed is None else seed
         self.threads, self._asked_scenario, self.extend_tasks = threads, scenario, extend_tasks
         check_choice("scenario", scenario or "task", SCENARIOS)
@@ -159,7 +165,11 @@ class ContinualStrategy(SupervisedTemplate):
         if recipe is None:
             recipe = model.default_recipe
             if optimizer is not None:  # its rate is meant as it stands
-                recipe = recipe.replace(schedule="constant", warmup_steps=0, first_task_lr=None)
+                recipe = recipe.replace(schedule="constant", warmup_steps=0, first_task_lr=None, head_lr=None)
+        elif (
+            recipe.head_lr and optimizer and not any(group.get("is_head") for group in optimizer.param_groups)
+        ):
+            raise CRWNError("head_lr cannot change an optimizer of your own: give that a group for the head")
         given = {"batch_size": train_mb_size, "epochs": train_epochs, "steps": train_steps}
         self.recipe = recipe.replace(**{name: value for name, value in given.items() if value is not None})
         if router is not False and model.router is None:
@@ -200,6 +210,7 @@ class ContinualStrategy(SupervisedTemplate):
         self._features, self._guard = FeatureCache(), Guard()
         self._direct: DirectGradients | None = None
         self._given_logits: Tensor | None = None
+        self._is_first_task = False
 
     # What users call
 
@@ -260,7 +271,7 @@ class ContinualStrategy(SupervisedTemplate):
         return self.clock.train_exp_counter
 
     def memory_bytes(self) -> int:
-        """Count what is kept between tasks: the model without a backbone, replay buffers and plugins' state."""
+        """Count what is kept between tasks: the model without a frozen backbone, replay buffers and plugins' state."""
         return self._saver.kept_bytes(self._progress)
 
     @property
@@ -302,6 +313,8 @@ class ContinualStrategy(SupervisedTemplate):
     def enter_experience(self, experience: Any) -> None:
         """Make an experience or a piece the current one, and enter it in the model's catalog."""
         check_not_empty(experience)
+        if is_piece(experience):
+            check_online(self.model)
         self._settle_scenario(whole_of(experience))
         self.experience = self._progress.enter(
             self.model, experience, piece_of(experience), self.seed, self.extend_tasks
@@ -313,7 +326,8 @@ class ContinualStrategy(SupervisedTemplate):
         try:
             self.enter_experience(experience)
             snapshot.keep(self._changing_tensors())
-            self._train_entered(**kwargs)
+            with self._budget(is_first_task(self.model, self.training_labels)):
+                self._train_entered(**kwargs)
         except BaseException:
             self._updates.restore_rates(self.optimizer)
             self._progress, self._guard, self._direct = before, Guard(), None
@@ -368,6 +382,22 @@ class ContinualStrategy(SupervisedTemplate):
             self._updates.changing = changing_tensors(self.model, self.training_labels)
         return self._updates.changing
 
+    @contextlib.contextmanager
+    def _budget(self, is_first_task: bool) -> Iterator[None]:
+        """Note whether this is the first task, and if so use the recipe's budget for that."""
+        if (online := self.online_task) is not None:
+            is_first_task = online.is_first_task = online.is_first_task or is_first_task
+        self._is_first_task = is_first_task and not self._progress.ahead
+        before, own = (self._epochs, self.train_steps), self.recipe.for_task(self._is_first_task)
+        if own is self.recipe:
+            yield
+            return
+        self._epochs, self.train_steps = own.epochs or 1, own.steps
+        try:
+            yield
+        finally:
+            self._epochs, self.train_steps = before
+
     def _train_entered(self, **kwargs: Any) -> None:
         experience, progress, online = self.experience, self._progress, self.online_task
         if not self.model.training:  # a plugin has left it so
@@ -376,10 +406,16 @@ class ContinualStrategy(SupervisedTemplate):
             with self.model.storing(), seeded(progress.seed, self.device):
                 fit_router(self.model, experience, progress.labels)
         with self._storing(experience), seeded(progress.seed, self.device):
+            method = self.model if isinstance(self.model, SharedNet) and self.model.needs_boundaries else None
+            if method is not None:
+                method.enter_experience(data_of(experience, self.device))
             self._before_training_exp(**kwargs)
             if online is not None and online.piece.positions:
                 name_learned(self.evaluator, online.piece.positions[-1])
             self._train_exp(experience, **kwargs)
+            if method is not None:
+                method.leave_experience(data_of(experience, self.device))
+                evaluate_at_end(self, changed=True)
             if online is not None:
                 if self.model.router is not None:
                     extend_router(self.model, experience, progress.assigned, online.densities)
@@ -414,6 +450,8 @@ class ContinualStrategy(SupervisedTemplate):
             self.training_epoch(**kwargs)
             self.dataloader = loader
             self._guard.settle()
+            if self.parallel == "data":
+                average_statistics(self.fabric, self.model)
             if online is not None:
                 online.passed += online.piece.size
             self._after_training_epoch(**kwargs)
@@ -494,7 +532,7 @@ class ContinualStrategy(SupervisedTemplate):
         if progress.continues:
             return
         parameters = start_training(self.model, labels)
-        self._updates = Updates(parameters, not progress.ahead and [*self.model.tasks] == [*map(str, labels)])
+        self._updates = Updates(parameters, self._is_first_task)
         self.make_optimizer()
         if progress.online is not None:
             self.model.zero_grad()  # an unfinished experience has left its last gradients
@@ -503,7 +541,7 @@ class ContinualStrategy(SupervisedTemplate):
                 self.optimizer.state[parameter] = progress.online.moments.setdefault(names[parameter], {})
 
     def make_optimizer(self, **kwargs: Any) -> None:
-        self._updates.reset(self.optimizer)
+        self._updates.reset(self.optimizer, head_of(self.model, self.recipe))
 
     def training_epoch(self, **kwargs: Any) -> None:
         """Run Avalanche's epoch, or FlyNet's without autograd. In that, no plugin listens within a step."""

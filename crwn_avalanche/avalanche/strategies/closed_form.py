@@ -1,6 +1,8 @@
 """Class-incremental learning in one pass, with no gradients."""
 
+import contextlib
 from collections.abc import Iterator
+from functools import partial
 from typing import Any
 
 import torch
@@ -8,9 +10,11 @@ from torch import Tensor
 
 from crwn_avalanche._utils.errors import CRWNError
 from crwn_avalanche._utils.registry import register
+from crwn_avalanche.avalanche.benchmarks.loading import data_of
 from crwn_avalanche.avalanche.strategies.base import ContinualStrategy
 from crwn_avalanche.avalanche.strategies.data_parallel import shared_logits
-from crwn_avalanche.models.closed_form.base import MOST_CLASSES, Batch, ClosedFormModel
+from crwn_avalanche.avalanche.strategies.hardware import on_rank_zero
+from crwn_avalanche.models.closed_form.base import BATCH, MOST_CLASSES, Batch, ClosedFormModel
 from crwn_avalanche.models.closed_form.net import ClosedFormNet
 from crwn_avalanche.training.features import cached_origin
 
@@ -19,6 +23,7 @@ from crwn_avalanche.training.features import cached_origin
 class ClosedForm(ContinualStrategy):
     """Updates a ``ClosedFormModel``, such as ``ClosedFormNet``, once for each experience.
 
+    A model with ``adapt`` first trains its adapter on the first experience, by the recipe.
     Training ignores task labels, and new classes may come at any time. During training, metrics see the
     predictions of the read-out from before the experience. Several processes each encode a share of every batch.
     """
@@ -33,14 +38,32 @@ class ClosedForm(ContinualStrategy):
                 f"ClosedForm trains a ClosedFormModel, which {type(self.model).__name__} is not. Use a built-in one "
                 "such as ClosedFormNet, or subclass crwn_avalanche.ClosedFormModel: see docs/new-closed-form.md."
             )
+        if self.model.adapt:  # the recipe is the adapter's
+            self.train_epochs, self.train_mb_size = 1, BATCH
         self.check_model_and_optimizer()
+
+    def _budget(self, is_first_task: bool) -> Any:
+        return contextlib.nullcontext()
+
+    def _train_entered(self, **kwargs: Any) -> None:
+        if self.model.awaits_adapter:
+            data = data_of(self.experience, self.device)
+            self.model.adapt_to(data, self.recipe, self.seed, partial(on_rank_zero, self.fabric))
+        super()._train_entered(**kwargs)
+
+    def train_dataset_adaptation(self, **kwargs: Any) -> None:
+        super().train_dataset_adaptation(**kwargs)
+        if self.model.adapt:  # so is any augmentation
+            self.adapted_dataset = self.experience.dataset.eval()
 
     def _label_limit(self) -> int:
         return MOST_CLASSES
 
     def check_model_and_optimizer(self, **kwargs: Any) -> None:
         if self.train_steps or self.train_epochs != 1:
-            raise CRWNError("ClosedForm takes one pass over the data: leave epochs at 1, and give no steps")
+            raise CRWNError(
+                "ClosedForm takes one pass over the data: leave epochs at 1, and give no steps. They are for a model with `adapt`."
+            )
         for label in self.training_labels:
             self.model.add_task(label)
 

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 from lightning.fabric import Fabric
-from torch import Tensor
+from torch import Tensor, nn
 
 from crwn_avalanche.avalanche.strategies.hardware import gather, total
 from crwn_avalanche.data.batches import share_of
@@ -39,6 +39,14 @@ def average_gradients(fabric: Fabric, parameters: Sequence[Tensor], some_unused:
         parameters, gradients, uses.tolist() or itertools.repeat(1), strict=False
     ):
         parameter.grad = gradient.view_as(parameter) / fabric.world_size if used else None
+
+
+def average_statistics(fabric: Fabric, model: nn.Module) -> None:
+    """Average the statistics of the batch norms in training, each of which has seen its own rank's shares alone."""
+    for norm in model.modules():
+        if norm.training and vars(norm).get("track_running_stats"):
+            for statistic in filter(Tensor.is_floating_point, norm.buffers()):
+                total(fabric, statistic).div_(fabric.world_size)
 
 
 def with_logits(

@@ -14,7 +14,7 @@ from crwn_avalanche.avalanche.datasets import batches_of
 from crwn_avalanche.avalanche.plugins import evaluate_at_end
 from crwn_avalanche.avalanche.strategies.base import ContinualStrategy
 from crwn_avalanche.models.baselines.icarl import ICaRLNet
-from crwn_avalanche.models.baselines.mtl import MTLNet
+from crwn_avalanche.models.networks.shared import SharedNet
 from crwn_avalanche.models.phases import evaluating
 
 
@@ -25,24 +25,31 @@ class ICaRL(ContinualStrategy):
     Args:
         memory_size: The examples that are kept.
         fixed_memory: Whether those are shared among all classes. Otherwise each class keeps that many.
-        **kwargs: As for ``CRWN``. The model must be an ``ICaRLNet``.
+        **kwargs: As for ``CRWN``. The model must be an ``ICaRLNet``, a ``SharedNet`` or a plain module.
     """
 
     default_model = ICaRLNet
-    model: ICaRLNet
+    model: ICaRLNet | SharedNet
     not_saved = ("_before", "_old", "_encoded")
 
     def __init__(self, *, memory_size: int = 2000, fixed_memory: bool = True, **kwargs: Any) -> None:
         check_int("memory_size", memory_size)
         super().__init__(**kwargs)
-        if not isinstance(self.model, ICaRLNet):
-            raise CRWNError(f"ICaRL needs an ICaRLNet, not a {type(self.model).__name__}")
+        if not (isinstance(self.model, ICaRLNet) or type(self.model) is SharedNet):
+            raise CRWNError(
+                f"ICaRL needs an ICaRLNet, a SharedNet or a plain module, not a {type(self.model).__name__}"
+            )
+        self.model.can_have_heads = False  # all tasks answer by the same means
         self.memory_size, self.fixed_memory = memory_size, fixed_memory
         self.exemplars: dict[int, Any] = {}
 
     def train_dataset_adaptation(self, **kwargs: Any) -> None:
         self.adapted_dataset = concat_datasets([self.experience.dataset, *self.exemplars.values()]).train()
-        self._before = copy.deepcopy(self.model.weights)
+        backbone = self.model.backbone
+        self._before = copy.deepcopy(
+            self.model, {id(backbone): backbone} if backbone and backbone.frozen else {}
+        ).eval()
+        self._before.means = self._before.means[:0]  # so that its head answers
         self._old = sorted(set(self.exemplars) - set(self.experience.dataset.targets.uniques))
 
     def forward(self) -> Tensor:
@@ -58,7 +65,7 @@ class ICaRL(ContinualStrategy):
             return super().criterion()
         targets = torch.zeros_like(self.mb_output).scatter_(1, self.mb_y[:, None], 1.0)
         with torch.no_grad():
-            before = MTLNet.forward_task(self.model, self._encoded, self._before)
+            before = self._before.classify(self._encoded, None)
             targets[:, self._old] = before[:, self._old].sigmoid()
         return F.binary_cross_entropy_with_logits(self.mb_output, targets, reduction="sum") / len(targets)
 
@@ -70,16 +77,19 @@ class ICaRL(ContinualStrategy):
         for label, new in by_class.items():
             pool = concat_datasets([new, self.exemplars[label]]) if label in self.exemplars else new
             self.exemplars[label] = pool.subset(herd(self._embed(pool), room))
+        means = {}
         for label, kept in self.exemplars.items():
             self.exemplars[label] = kept = kept.subset(range(min(room, len(kept))))
-            self.model.means[label] = F.normalize(self._embed(kept).mean(0), dim=0)
+            means[label] = F.normalize(self._embed(kept).mean(0), dim=0)
+        unknown = torch.zeros_like(means[label])
+        self.model.means = torch.stack([means.get(label, unknown) for label in range(self.model.num_classes)])
         evaluate_at_end(self, changed=True)
         super()._after_training_exp(**kwargs)
 
     def _embed(self, dataset: Any) -> Tensor:
         with evaluating(self.model):
             inputs = (batch[0].to(self.device) for batch in batches_of(dataset.eval(), 256))
-            return torch.cat([self.model.embed(self.model.encode(x)) for x in inputs])
+            return F.normalize(torch.cat([self.model.embed(self.model.encode(x)) for x in inputs]))
 
 
 def herd(points: Tensor, count: int) -> list[int]:

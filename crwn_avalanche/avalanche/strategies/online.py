@@ -7,11 +7,21 @@ from typing import Any
 
 from torch import Tensor
 
+from crwn_avalanche._utils.errors import NotApplicable
 from crwn_avalanche._utils.seeding import derive_seed
 from crwn_avalanche.avalanche.streams import Piece
+from crwn_avalanche.models.base import ContinualModel
 from crwn_avalanche.models.routing.density import DensityFit
 
 _ENDLESS = 2**62
+
+
+def check_online(model: ContinualModel) -> None:
+    if model.needs_boundaries:
+        raise NotApplicable(
+            f"{type(model).__name__} cannot learn online: it adapts its network to a whole task, so it must be told "
+            "where that ends"
+        )
 
 
 @dataclasses.dataclass
@@ -32,6 +42,7 @@ class OnlineTask:
     examples: int = 0
     passed: int = 0
     steps: int = 0
+    is_first_task: bool = False
     moments: dict[str, dict[str, Any]] = dataclasses.field(default_factory=dict)
     densities: dict[int, DensityFit] = dataclasses.field(default_factory=dict)
 

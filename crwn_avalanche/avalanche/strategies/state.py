@@ -92,22 +92,24 @@ class Saver:
         return Progress(state["visits"], unfinished)
 
     def kept_bytes(self, progress: Progress) -> int:
-        """Weigh what a checkpoint would hold, without a backbone and the metrics."""
+        """Weigh what a checkpoint would hold, without a frozen backbone and the metrics."""
         strategy, model, scales = self._strategy, self._strategy.model, _Scales()
 
         def weigh_dataset(dataset: Any) -> None:
             scales.bytes += dataset_bytes(dataset, model.catalog.preprocessing)
 
+        def weigh_copy(other: ContinualModel) -> None:
+            scales.bytes += other.memory_bytes()
+
         codec = _codec(strategy, scales)
         codec.converters = {
             "dataset": (AvalancheDataset, weigh_dataset, list),
-            "model": (ContinualModel, lambda other: scales.put("", other.state_dict()), list),
+            "model": (ContinualModel, weigh_copy, list),
         }
-        scales.put("", model.state_dict())
         for name, value in self._state(progress).items():
             if value is not strategy.evaluator:
                 codec.encode(value, name)
-        return scales.bytes + strategy.unsaved_bytes + model.image_digests.nbytes
+        return scales.bytes + strategy.unsaved_bytes + model.memory_bytes()
 
     def _state(self, progress: Progress) -> dict[str, Any]:
         strategy = self._strategy
@@ -128,7 +130,7 @@ class _Scales:
         self.bytes = 0
 
     def put(self, role: str, tensors: Mapping[str, Tensor]) -> str:
-        self.bytes += sum(tensor.nbytes for key, tensor in tensors.items() if not key.startswith("backbone."))
+        self.bytes += sum(tensor.nbytes for tensor in tensors.values())
         return role
 
 

@@ -14,7 +14,7 @@ class Updates:
 
     Args:
         parameters: Those that train.
-        first_task: Whether the recipe's ``first_task_lr`` applies.
+        first_task: Whether the recipe's rate and budget for the first task apply.
 
     Attributes:
         step: The steps taken, with those of the earlier pieces of an online stream.
@@ -28,10 +28,11 @@ class Updates:
         self.changing: list[Tensor] | None = None
         self._peak_rates: list[float] = []
 
-    def reset(self, optimizer: Optimizer) -> None:
+    def reset(self, optimizer: Optimizer, head: Sequence[nn.Parameter]) -> None:
         """Start the optimiser afresh on these parameters. It stays the same object, which a scheduler may hold."""
         groups = optimizer.param_groups
         home = {parameter: i for i, group in enumerate(groups) for parameter in group["params"]}
+        home |= {parameter: i for i, group in enumerate(groups) if group.get("is_head") for parameter in head}
         for i, group in enumerate(groups):
             group["params"] = [parameter for parameter in self.parameters if home.get(parameter, 0) == i]
             group.pop("param_names", None)

@@ -38,7 +38,10 @@ def _budget(run: Mapping[str, Any]) -> str:
     if (budget := run["budget"]) is None:
         return "one pass, in closed form"
     length = counted(budget["epochs"], "epoch") if budget["epochs"] else counted(budget["steps"], "step")
-    return f"{length} a task, in batches of {budget['batch_size']}"
+    first = [
+        counted(budget[key], unit) for unit in ("epoch", "step") if (key := f"first_task_{unit}s") in budget
+    ]
+    return f"{length} a task{''.join(f' ({each} for the first)' for each in first)}, in batches of {budget['batch_size']}"
 
 
 # What must be alike for a fair comparison, and how to say it from a run's results.

@@ -85,7 +85,7 @@ class Config:
         for name in ("tasks", "num_nodes", "threads", "devices"):
             if isinstance(getattr(self, name), int):
                 check_int(name, getattr(self, name), maximum=2**31 - 1)
-        check_choice("evaluate", self.evaluate, ("all", "seen", "current"))
+        check_choice("evaluate", self.evaluate, ("all", "seen", "current", "final"))
         if self.scenario is not None:
             check_choice("scenario", self.scenario, SCENARIOS)
         check_choice("split", self.split, ("test", "valid"))

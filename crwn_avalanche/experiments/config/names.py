@@ -7,6 +7,8 @@ import sys
 from pathlib import Path
 from typing import Any
 
+from torch import nn
+
 from crwn_avalanche._utils.errors import CRWNError, suggest
 from crwn_avalanche._utils.registry import registered
 from crwn_avalanche.experiments.config.own_code import code_digest
@@ -35,8 +37,17 @@ def named(section: str, values: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
     return find(section, arguments.pop("name"), Path.cwd(), section), arguments
 
 
+def is_plain_network(value: Any) -> bool:
+    """Return whether a model's name stands for a plain module's class or function, which a ``SharedNet`` wraps."""
+    if inspect.isclass(value):
+        return issubclass(value, nn.Module) and not issubclass(value, ContinualModel)
+    return inspect.isfunction(value)
+
+
 def _fits(section: str, value: Any) -> bool:
     base = _BASES.get(section)
+    if section == "model" and is_plain_network(value):
+        return True
     return (
         inspect.isclass(value) and issubclass(value, base) and value is not base if base else callable(value)
     )
@@ -61,6 +72,7 @@ def find(section: str, name: str, folder: Path, where: str) -> Any:
         raise CRWNError(f"{where}.name is {name!r}, which cannot be imported: {error}") from None
     if not _fits(section, found):
         wanted = _BASES[section].__name__ if section in _BASES else "function"
+        wanted += " or a torch module" if section == "model" else ""
         raise CRWNError(f"{where}.name is {name!r}, which is not a {wanted}")
     code_digest(module, found)  # which is cached, and must be of the code that was just imported
     return found

@@ -9,10 +9,11 @@ from crwn_avalanche._utils.registry import defaults_of
 from crwn_avalanche.avalanche.strategies.base import ContinualStrategy
 from crwn_avalanche.experiments.config.arguments import checked
 from crwn_avalanche.experiments.config.config import SECTIONS, Config
-from crwn_avalanche.experiments.config.names import find, named
+from crwn_avalanche.experiments.config.names import find, is_plain_network, named
 from crwn_avalanche.experiments.config.own_code import code_digest
 from crwn_avalanche.experiments.config.signatures import parameters_of
 from crwn_avalanche.features.backbones import input_side
+from crwn_avalanche.features.backbones.untrained import FROM_DATA, is_untrained
 from crwn_avalanche.models.recipe import Recipe
 from crwn_avalanche.storage.migrations import FORMAT_VERSION
 
@@ -59,7 +60,7 @@ def _image_sizes(
         return {key: stored.data.get(key) for key in ("min_size", "max_size") if key not in given}
     if data["size"] is not None or data["min_size"] is not None:
         return {}
-    if model.get("backbone"):
+    if model.get("backbone") and not is_untrained(model["backbone"]):
         return {
             "min_size": input_side(model["backbone"], model.get("backbone_size"), model.get("backbone_crop"))
         }
@@ -89,6 +90,8 @@ def _completed(
     if section == "strategy":
         inherited = _OF_ANY_STRATEGY + (_OF_OUR_STRATEGIES if issubclass(target, ContinualStrategy) else ())
         parameters |= {key: parameters_of(ContinualStrategy)[key] for key in inherited}
+    is_plain = section == "model" and is_plain_network(target)
+    supplied = set(FROM_DATA) if is_plain else supplied
     if section == "data" and "." in name:  # another library's seed or root may mean something else than ours
         supplied = supplied - given.keys()
     parameters = {key: p for key, p in parameters.items() if key not in supplied}
@@ -96,7 +99,7 @@ def _completed(
     given = {key: value for key, value in given.items() if key not in ("name", *dropped)}
     values = {key: p.default for key, p in parameters.items() if isinstance(p.default, _PLAIN)}
     given = checked(given, parameters, f"{where}.", config.folder, name)
-    dependent = target.dependent_defaults(given) if section == "model" else {}
+    dependent = target.dependent_defaults(given) if section == "model" and not is_plain else {}
     if stored and (before := getattr(stored, section)).get("name") == name:
         # A run goes on with the defaults that it began with.
         values = {key: stored.kept_defaults.get(f"{section}.{key}", value) for key, value in values.items()}

@@ -13,9 +13,11 @@ from crwn_avalanche.avalanche.strategies.adopted import build_adopted
 from crwn_avalanche.avalanche.strategies.base import ContinualStrategy
 from crwn_avalanche.avalanche.strategies.metrics import TaskMetrics
 from crwn_avalanche.experiments.config.config import Config
-from crwn_avalanche.experiments.config.names import named
+from crwn_avalanche.experiments.config.names import is_plain_network, named
 from crwn_avalanche.experiments.config.signatures import parameters_of
+from crwn_avalanche.features.backbones.untrained import module_for
 from crwn_avalanche.models.base import ContinualModel
+from crwn_avalanche.models.networks.shared import SharedNet
 from crwn_avalanche.models.recipe import Recipe
 
 # isort: split
@@ -66,6 +68,9 @@ def build_benchmark(config: Config, *, download: bool = True) -> Benchmark | For
 def build_untrained_model(config: Config, benchmark: Benchmark | ForeignBenchmark) -> ContinualModel:
     build, arguments = named("model", config.model)
     with seeded(config.seed), using_threads(config.threads):
+        if is_plain_network(build):
+            module = module_for(build, benchmark.input_shape, benchmark.n_classes, **arguments)
+            build, arguments = SharedNet, {"backbone": module}
         return build(
             input_shape=benchmark.input_shape, num_classes=benchmark.n_classes, seed=config.seed, **arguments
         )

@@ -15,6 +15,7 @@ from avalanche.training.supervised import Cumulative
 from crwn_avalanche.data.tasks import classes_of
 from crwn_avalanche.experiments.run.experiment import Experiment
 from crwn_avalanche.models.closed_form.base import ClosedFormModel
+from crwn_avalanche.models.recipe import Recipe
 
 _LIBRARIES = ("crwn-avalanche", "torch", "torchvision", "lightning", "avalanche-lib", "numpy", "llvmlite")
 _version = functools.cache(importlib.metadata.version)
@@ -65,6 +66,7 @@ def results_of(run: Experiment, strategy: Any, progress: RunRecord, complete: bo
         "bytes_per_task": round(task_bytes / len(model.tasks)),
         "shared_bytes": shared_bytes,
         "memory_bytes": strategy.memory_bytes(),
+        "adaptation": model.catalog.adaptation,
         "encode_seconds": progress.encode_seconds,
         "train_seconds": progress.train_seconds,
         "eval_seconds": progress.eval_seconds,
@@ -96,6 +98,9 @@ def _conditions(run: Experiment, strategy: Any, progress: RunRecord) -> dict[str
     """Return what must be alike for two runs to be compared fairly."""
     data = run.benchmark.data
     seen = itertools.accumulate(classes_of(data.train), operator.or_)
+    sizes = [*map(len, data.train)]
+    if isinstance(run.model, ClosedFormModel):  # only an adapter takes steps, and only on the first task
+        sizes = sizes[: bool(run.model.adapt)]
     return {
         "scenario": run.model.catalog.effective_scenario,
         "scenario_enforced": run.model.catalog.scenario is not None,
@@ -103,9 +108,7 @@ def _conditions(run: Experiment, strategy: Any, progress: RunRecord) -> dict[str
         "classes_seen": [len(so_far) for so_far in seen],
         "test_sizes": run.test_sizes,
         "backbone": None if run.model.backbone is None else _backbone(run.model.backbone) | progress.network,
-        "budget": None
-        if isinstance(run.model, ClosedFormModel)
-        else _budget(run.config.recipe, [*map(len, data.train)]),
+        "budget": _budget(run.config.recipe, sizes) if sizes else None,
         "upper_bound": bool(getattr(strategy, "joint", False)) or isinstance(strategy, Cumulative),
     }
 
@@ -123,10 +126,15 @@ def _backbone(backbone: Any) -> dict[str, Any]:
 def _budget(recipe: dict[str, Any], sizes: list[int]) -> dict[str, Any]:
     """Return the recipe's budget, and its totals over the tasks' own examples, without replayed ones."""
     steps, epochs, batch = recipe["steps"], recipe["epochs"], recipe["batch_size"]
+    tasks = [(Recipe(**recipe).for_task(not place), size) for place, size in enumerate(sizes)]
+    first = {key: recipe[key] for key in ("first_task_steps", "first_task_epochs") if recipe[key]}
     return {
         "steps": steps,
         "epochs": epochs,
         "batch_size": batch,
-        "total_steps": sum(steps or epochs * math.ceil(size / batch) for size in sizes),
-        "total_examples": sum(steps * min(batch, size) if steps else epochs * size for size in sizes),
+        "total_steps": sum(own.steps or (own.epochs or 1) * math.ceil(size / batch) for own, size in tasks),
+        "total_examples": sum(
+            own.steps * min(batch, size) if own.steps else (own.epochs or 1) * size for own, size in tasks
+        ),
+        **first,
     }

@@ -98,6 +98,8 @@ class Run(Experiment):
     def _to_evaluate(self, learned: int) -> range:
         if self.config.evaluate == "all" or learned == self.tasks:
             return range(self.tasks)
+        if self.config.evaluate == "final":
+            return range(0)
         return range(0 if self.config.evaluate == "seen" else max(learned - 1, 0), learned)
 
     def _learn(self) -> None:
@@ -120,8 +122,10 @@ class Run(Experiment):
                         "as not measured. To finish the run without them, continue it with --resume."
                     )
                 if update:
-                    update(learned, self._seconds_left(), self.metrics.accuracy[learned][learned - 1])
-        if not stops and len(self.metrics.accuracy[done]) < self.tasks:
+                    update(
+                        learned, self._seconds_left(), self.metrics.accuracy.get(learned, {}).get(learned - 1)
+                    )
+        if not stops and len(self.metrics.accuracy.get(done, ())) < self.tasks:
             self._evaluate()  # the run is ended earlier than it was meant to, so it lacks its final pass
         gather(self.strategy.fabric, None)
 
@@ -139,7 +143,7 @@ class Run(Experiment):
                 write_results(self.folder, results_of(self, self.strategy, progress, complete=False))
             self._next_save = start + (1 + _PATIENCE) * (time.perf_counter() - start)
         elif self.events:
-            scores = self.metrics.accuracy[learned]
+            scores = self.metrics.accuracy.get(learned, {})
             append_row(
                 self.folder, self.benchmark.task_names[learned - 1], map(scores.get, range(self.tasks))
             )
@@ -189,7 +193,7 @@ class Run(Experiment):
         each = (len(self._to_evaluate(learned + 1)) + len(self._to_evaluate(tasks - 1))) / 2
         evaluations = (left - 1) * (1 if self._scores.reusing else each) + tasks
         training = (progress.train_seconds + progress.encode_seconds) * left / learned
-        return training + progress.eval_seconds * evaluations / progress.evaluations
+        return training + progress.eval_seconds * evaluations / max(progress.evaluations, 1)
 
     def _finish(self, events: EventLog) -> dict[str, Any]:
         results = results_of(self, self.strategy, self.progress, complete=True)

@@ -7,6 +7,7 @@ from crwn_avalanche._utils.errors import CRWNError
 from crwn_avalanche.experiments.config.config import Config, value_of, with_values
 from crwn_avalanche.experiments.config.sections import complete, named
 from crwn_avalanche.experiments.config.space import Range, Space, read_space
+from crwn_avalanche.models.closed_form.aper import APER
 from crwn_avalanche.models.closed_form.base import ClosedFormModel
 from crwn_avalanche.models.recipe import Recipe
 
@@ -43,16 +44,17 @@ def space_of(config: Config, completed: Config, held: Collection[str]) -> Space:
 
 
 def _default_space(config: Config) -> Iterator[tuple[str, Range]]:
-    if not issubclass(named("model", config.model)[0], ClosedFormModel):
-        rates = {"lr": Recipe.lr, "first_task_lr": None} | config.recipe
-        for name in ("lr", "first_task_lr"):
+    bases = getattr(named("model", config.model)[0], "__mro__", ())
+    if ClosedFormModel not in bases or APER in bases or config.model.get("adapt"):
+        rates = {"lr": Recipe.lr, "head_lr": None, "first_task_lr": None} | config.recipe
+        for name in ("lr", "head_lr", "first_task_lr"):
             if rate := rates[name]:
                 yield f"recipe.{name}", _around(rate, _RATE_FACTOR)
     parts = [("strategy", "strategy", config.strategy), ("model", "model", config.model)]
     parts += [("plugin", f"strategy.plugins.{i}", p) for i, p in enumerate(config.strategy["plugins"] or ())]
     for section, where, values in parts:
         cls, arguments = named(section, values)
-        names = (base.__name__.removesuffix("Plugin") for base in cls.__mro__)
+        names = (base.__name__.removesuffix("Plugin") for base in getattr(cls, "__mro__", ()))
         for name, span in next((_SETTINGS[name] for name in names if name in _SETTINGS), {}).items():
             own = arguments.get(name)
             if isinstance(span, Range) and name in arguments:

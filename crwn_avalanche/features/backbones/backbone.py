@@ -2,7 +2,7 @@
 
 import dataclasses
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, TypedDict
@@ -16,7 +16,7 @@ from crwn_avalanche._utils.errors import CRWNError, check_choice
 from crwn_avalanche.data.digests import pixel_keys
 from crwn_avalanche.data.preprocessing import Preprocessing
 from crwn_avalanche.features.backbones import describe_network, open_network, rebuild_network
-from crwn_avalanche.features.backbones.base import Network, agree, library
+from crwn_avalanche.features.backbones.base import Network, agree, library, network_inputs
 from crwn_avalanche.features.backbones.from_transformers import renamed
 from crwn_avalanche.features.backbones.transform import ImageTransform
 from crwn_avalanche.features.chunks import in_chunks
@@ -45,7 +45,10 @@ class Backbone(nn.Module):
     Attributes:
         widths: The features are these many from each of the network's outputs, side by side.
         seconds: The time that the network has run for.
+        adapter: One that cannot be folded into the weights, and is applied on every pass.
     """
+
+    frozen = True
 
     def __init__(
         self,
@@ -61,17 +64,24 @@ class Backbone(nn.Module):
         check_choice("backbone_precision", precision, ("auto", "float32", "bfloat16"))
         self.name = type(network).__name__ if isinstance(network, nn.Module) else str(network)
         self.name = Path(self.name).name if Path(self.name).is_absolute() else self.name
-        self.input_shape, self.wanted_precision = tuple(input_shape), precision
+        self.wanted_precision = precision
         self.seconds, self._storing = 0.0, False
+        self.adapter: Any = None
         self._identified: tuple[Any, str] = None, ""
         self.use(open_network(network, size, crop))
-        if self.source.transform is not None and (len(input_shape) != 3 or input_shape[0] not in (1, 3)):
+        if input_shape:  # that of a plain module is known only once it meets its data
+            self.measure(tuple(input_shape), output)
+
+    def measure(self, input_shape: tuple[int, ...], output: str = "pooled") -> None:
+        """Check that the network takes such inputs, and note the widths of its features."""
+        self.input_shape = shape = input_shape
+        if self.source.transform is not None and (len(shape) != 3 or shape[0] not in (1, 3)):
             raise CRWNError(f"{self.name} takes grey or RGB images, not inputs of shape {self.input_shape}")
         try:
             parts = self._probe()
         except CRWNError:
             raise
-        except (RuntimeError, ValueError, AssertionError) as error:
+        except (RuntimeError, ValueError, AssertionError, TypeError) as error:
             raise CRWNError(
                 f"the backbone cannot take inputs of shape {self.input_shape}: {error}"
             ) from error
@@ -108,9 +118,12 @@ class Backbone(nn.Module):
 
     def provenance(self) -> dict[str, Any]:
         """Return what tells this network from another of the same name, as JSON values."""
-        which = self.source.library
+        which, added = (
+            self.source.library,
+            {} if self.adapter is None else self.adapter.state_dict(prefix=" "),
+        )
         return {
-            "digest": tensors_digest(self.network.state_dict(), None)[:16],
+            "digest": tensors_digest(self.network.state_dict() | added, None)[:16],
             "revision": self.source.revision,
             "library": which,
             "library_version": which and library(which).__version__,
@@ -154,11 +167,25 @@ class Backbone(nn.Module):
             self._storing = before
 
     @torch.no_grad()
-    def forward(self, x: Tensor, preprocessing: Preprocessing | None = None) -> Tensor:
+    def forward(self, x: Tensor, preprocessing: Preprocessing | None = None, adapted: bool = True) -> Tensor:
         """Return the features ``(batch, n)`` of inputs that went through ``preprocessing``.
 
-        Where that is unknown, the values of ``x`` are left alone.
+        Where that is unknown, the values of ``x`` are left alone. Unless ``adapted``, so is the ``adapter``.
         """
+        if self.adapter is None or not adapted:
+            return self._look_up(x, preprocessing, self.identity)
+        with self.adapter.applied(self.network):
+            return self._look_up(
+                x, preprocessing, lambda: tensors_digest(self.adapter.state_dict(), self.identity())
+            )
+
+    def run(self, x: Tensor, preprocessing: Preprocessing | None = None) -> Tensor:
+        """Return the pooled features with their gradients, and without the feature store."""
+        if not exporting() and not len(x):  # a transformer cannot reshape an empty batch
+            return self.run(x.new_zeros(1, *self.input_shape), preprocessing)[:0]
+        return self.source.read(network_inputs(self.source, x, preprocessing))[0]
+
+    def _look_up(self, x: Tensor, preprocessing: Preprocessing | None, identity: Callable[[], str]) -> Tensor:
         named, images = self.source.transform is not None, None
         if preprocessing is not None and preprocessing.pixels:
             images = preprocessing.restore(x)
@@ -171,7 +198,7 @@ class Backbone(nn.Module):
             about["size"] = " × ".join(map(str, self.source.transform.shape[1:]))
         # A named network sees the same values whatever the data's normalisation is.
         normalisation = None if named or preprocessing is None else preprocessing.to_json()
-        settings = [self._identity(), list(x.shape[1:]), pixels, normalisation, self.precision]
+        settings = [identity(), list(x.shape[1:]), pixels, normalisation, self.precision]
         features = FeatureStore.of(tensors_digest({}, settings)).through(
             x,
             lambda new: self._compute(new, pixels),
@@ -214,7 +241,7 @@ class Backbone(nn.Module):
         with without_autocast(like.device):
             return self._read(x.to(like), pixels=False)
 
-    def _identity(self) -> str:
+    def identity(self) -> str:
         """Return a digest of all in the network that decides a feature.
 
         A user may edit a network at any time. Hashing its weights for every batch would cost as much as looking

@@ -6,10 +6,13 @@ from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from crwn_avalanche._utils.errors import CRWNError
+from crwn_avalanche.data.preprocessing import Preprocessing
 from crwn_avalanche.features.backbones.transform import ImageTransform
+from crwn_avalanche.features.encoders.base import exporting
 
 # Earlier blocks add little to a read-out, and each makes the feature store larger.
 BLOCKS = 4
@@ -52,6 +55,17 @@ class Network:
     def read(self, x: Tensor) -> list[Tensor]:
         """Return features ``(batch, n)``: first the pooled ones, then summaries of the last blocks."""
         return self.reader(self.module, x, self.pooling)
+
+
+def network_inputs(source: Network, x: Tensor, preprocessing: Preprocessing | None) -> Tensor:
+    """Convert a model's inputs, which went through ``preprocessing``, to what the network takes."""
+    if source.transform is None:
+        return x
+    if preprocessing is not None and preprocessing.pixels:
+        x = source.transform(preprocessing.restore(x))
+    else:
+        x = source.transform(x, pixels=False)
+    return x if exporting() else x.contiguous(memory_format=torch.channels_last)
 
 
 def library(name: str) -> ModuleType:

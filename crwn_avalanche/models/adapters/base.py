@@ -14,15 +14,14 @@ from crwn_avalanche._utils.errors import CRWNError, check_int, check_number
 from crwn_avalanche.features.backbones import input_side
 from crwn_avalanche.features.backbones.backbone import Backbone
 from crwn_avalanche.features.encoders.base import exporting
-from crwn_avalanche.models.adapters.changes import Gains, can_fold, changed, folded
-from crwn_avalanche.models.adapters.plain import PlainNetwork, network_inputs
+from crwn_avalanche.models.adapters.changes import Gains, can_fold, changed, folded, replace_weights
+from crwn_avalanche.models.adapters.plain import PlainNetwork
 from crwn_avalanche.models.adapters.statistics import early_layers, early_statistics
-from crwn_avalanche.models.adapters.tracing import Layer, trace
+from crwn_avalanche.models.adapters.tracing import TRACED, trace_backbone
 from crwn_avalanche.models.base import ContinualModel
 from crwn_avalanche.models.recipe import RULED_OUT, Recipe
 from crwn_avalanche.models.tasks import TaskState, task_key
 
-_TRACED = 3  # inputs
 _CHUNK = 32  # a router asks about a thousand images at once, whose activations would take gigabytes
 
 
@@ -79,8 +78,8 @@ class NetworkModel(ContinualModel):
             self.backbone = Backbone(network, self.input_shape, size, crop=False, precision="float32")
         self.feature_shape = self.backbone.output_shape
         self.in_features = self.feature_shape[0]
-        self._traced = self._trace()
-        self._early = early_layers(self._traced, _TRACED)
+        self._traced = trace_backbone(self.backbone)
+        self._early = early_layers(self._traced, TRACED)
 
     # What a method implements.
 
@@ -138,12 +137,7 @@ class NetworkModel(ContinualModel):
             weights, gains = self.changes(self.task(label))
             weights |= self._folded(gains, weights)
             source = dataclasses.replace(self.backbone.source, module=copy.deepcopy(self.backbone.network))
-            for key, tensor in weights.items():
-                owner, _, name = key.rpartition(".")
-                module = source.module.get_submodule(owner)
-                # A new tensor, because two layers that share their weights have gains of their own.
-                is_parameter = isinstance(getattr(module, name), nn.Parameter)
-                setattr(module, name, nn.Parameter(tensor.clone()) if is_parameter else tensor.clone())
+            replace_weights(source.module, weights)
             for parameter in source.module.parameters():  # safetensors, for one, takes no other layout
                 parameter.data = parameter.data.contiguous()
             head = nn.Linear(self.in_features, self.num_classes, device="meta")
@@ -154,7 +148,9 @@ class NetworkModel(ContinualModel):
         return PlainNetwork(source, head, self.catalog.preprocessing).requires_grad_(False).eval()
 
     def _folded(self, gains: Gains, changed_weights: Mapping[str, Tensor]) -> dict[str, Tensor]:
-        examples = {layer.name: layer for layer in self._trace(examples=True)} if gains else {}
+        examples = (
+            {layer.name: layer for layer in trace_backbone(self.backbone, examples=True)} if gains else {}
+        )
         weights: dict[str, Tensor] = {}
         for layer, gain in gains:
             module = self.backbone.network.get_submodule(layer.name)
@@ -168,15 +164,7 @@ class NetworkModel(ContinualModel):
         return weights
 
     def _run(self, x: Tensor) -> Tensor:
-        if not exporting() and not len(x):  # a transformer cannot reshape an empty batch
-            return self._run(x.new_zeros(1, *self.input_shape))[:0]
-        source = self.backbone.source
-        x = network_inputs(source, x.reshape(x.shape[0], *self.input_shape), self.catalog.preprocessing)
-        return source.read(x)[0]
-
-    def _trace(self, examples: bool = False) -> list[Layer]:
-        x = torch.arange(_TRACED * torch.Size(self.input_shape).numel()).sin().view(_TRACED, -1)
-        return trace(self.backbone.network, lambda: self._run(x.to(self.placeholder)), examples)
+        return self.backbone.run(x.reshape(x.shape[0], *self.input_shape), self.catalog.preprocessing)
 
     # A task's head. It has a row for each class while it trains, and `rows` says which.
 
@@ -203,6 +191,9 @@ class NetworkModel(ContinualModel):
         head = self.task(label).head
         if len(stored.get("head", head)) != len(head):
             self._set_head(label, head.new_zeros(len(stored["head"]), head.shape[1]), self.task(label).rows)
+
+    def head_parameters(self) -> list[nn.Parameter]:
+        return [task.head for task in map(self.task, self.task_labels)]
 
     def _head(self, task: TaskState) -> tuple[Tensor, Tensor]:
         """Return the head's weight ``(classes, features)`` and its bias, which is stored as a last column."""

@@ -61,6 +61,17 @@ def folded(
     return {key: weights.get(key, tensor) * _along(gain, 0, tensor.ndim) for key, tensor in own.items()}
 
 
+def replace_weights(network: nn.Module, weights: Mapping[str, Tensor]) -> None:
+    """Give the network frozen copies of these tensors for good, by dotted name."""
+    for key, tensor in weights.items():
+        owner, _, name = key.rpartition(".")
+        module, new = network.get_submodule(owner), tensor.detach().clone()
+        # A new tensor, because two layers that share their weights are changed in different ways.
+        setattr(
+            module, name, nn.Parameter(new, False) if isinstance(getattr(module, name), nn.Parameter) else new
+        )
+
+
 @torch.no_grad()
 def can_fold(module: nn.Module, layer: Layer) -> bool:
     """Return whether ``folded`` weights equal a gain on the output, by trying both on the layer's ``example``.

@@ -2,23 +2,10 @@
 
 import dataclasses
 
-import torch
 from torch import Tensor, nn
 
 from crwn_avalanche.data.preprocessing import Preprocessing
-from crwn_avalanche.features.backbones.base import Network
-from crwn_avalanche.features.encoders.base import exporting
-
-
-def network_inputs(source: Network, x: Tensor, preprocessing: Preprocessing | None) -> Tensor:
-    """Convert a model's inputs, which went through ``preprocessing``, to what the network takes."""
-    if source.transform is None:
-        return x
-    if preprocessing is not None and preprocessing.pixels:
-        x = source.transform(preprocessing.restore(x))
-    else:
-        x = source.transform(x, pixels=False)
-    return x if exporting() else x.contiguous(memory_format=torch.channels_last)
+from crwn_avalanche.features.backbones.base import Network, network_inputs
 
 
 class PlainNetwork(nn.Module):

@@ -12,7 +12,9 @@ import torch
 from torch import Tensor, nn
 
 from crwn_avalanche._utils.errors import CRWNError
+from crwn_avalanche.features.backbones.backbone import Backbone
 
+TRACED = 3  # inputs
 _CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d)
 _CHANNEL_NORMS = (
     *(nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm, nn.GroupNorm),
@@ -51,6 +53,14 @@ class Layer:
     def width(self) -> int:
         return self.widths[0]
 
+    @property
+    def parent(self) -> str:
+        return self.name.rpartition(".")[0]
+
+    @property
+    def last_name(self) -> str:
+        return self.name.rpartition(".")[2]
+
 
 @torch.no_grad()
 def trace(network: nn.Module, run: Callable[[], Any], examples: bool = False) -> list[Layer]:
@@ -85,6 +95,17 @@ def trace(network: nn.Module, run: Callable[[], Any], examples: bool = False) ->
     return list(layers.values())
 
 
+def trace_backbone(backbone: Backbone, examples: bool = False) -> list[Layer]:
+    """Trace a backbone's network on a few fixed inputs."""
+    x = (
+        torch.arange(TRACED * torch.Size(backbone.input_shape).numel())
+        .sin()
+        .view(TRACED, *backbone.input_shape)
+    )
+    like = next(backbone.parameters(), x)
+    return trace(backbone.network, lambda: backbone.run(x.to(like)), examples)
+
+
 def own_tensors(module: nn.Module) -> dict[str, Tensor]:
     """Return the module's ``weight`` and ``bias``, if they are its own parameters or buffers and not computed."""
     held = dict([*module.named_parameters(recurse=False), *module.named_buffers(recurse=False)])
@@ -116,14 +137,18 @@ def _axis(module: nn.Module, output: Tensor, product: Layer | None) -> int:
     return next((axis for axis in (product.axis, 1, -1) if output.shape[axis] == product.width), product.axis)
 
 
+def keys_and_values(layers: Sequence[Layer]) -> list[Layer]:
+    """Select the linear layers that make an attention's keys and values. A convolutional network has none."""
+    return [each for each in layers if "Linear" in each.types and each.last_name in _KEYS_AND_VALUES]
+
+
 def default_layers(layers: Sequence[Layer]) -> list[Layer]:
     """Select the layers that get gains by default.
 
     In a transformer these are the keys, the values and the feed-forward units, as in (IA)³ (Liu et al., 2022). In
     any other network each channel gets one gain: after its norm if it has one, or else where it is made.
     """
-    attention = [each for each in layers if "Linear" in each.types and _last_name(each) in _KEYS_AND_VALUES]
-    if not attention:
+    if not (attention := keys_and_values(layers)):
         return [each for each in layers if each.kind != "other" and not each.normalised]
 
     def widens(layer: Layer) -> bool:
@@ -140,10 +165,6 @@ def kernel_shapes(network: nn.Module, layers: Sequence[Layer]) -> dict[str, torc
         if layer.kind == "product" and weight is not None and weight.shape[2:].numel() > 1:
             shapes[layer.name] = weight.shape[1:]
     return shapes
-
-
-def _last_name(layer: Layer) -> str:
-    return layer.name.rpartition(".")[2]
 
 
 def named_layers(layers: Sequence[Layer], wanted: Sequence[str], network: str) -> list[Layer]:

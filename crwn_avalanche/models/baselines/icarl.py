@@ -10,7 +10,7 @@ from torch import Tensor
 from crwn_avalanche._utils.registry import register
 from crwn_avalanche.features.backbones.backbone import BackboneOptions
 from crwn_avalanche.models.baselines.mtl import MLP
-from crwn_avalanche.models.layers import through_layers
+from crwn_avalanche.models.layers import by_nearest_mean, through_layers
 from crwn_avalanche.models.tasks import TaskState
 
 
@@ -52,8 +52,5 @@ class ICaRLNet(MLP):
         return F.normalize(hidden.relu())
 
     def forward_task(self, features: Tensor, task: TaskState | None) -> Tensor:
-        logits, known = super().forward_task(features, task), self.means.abs().sum(1) > 0
-        if self.training:
-            return logits
-        # Between vectors of unit length, the nearest is the one with the largest cosine.
-        return torch.where(known.any(), torch.where(known, self.embed(features) @ self.means.T, -2), logits)
+        logits = super().forward_task(features, task)
+        return logits if self.training else by_nearest_mean(self.embed(features), self.means, logits)

@@ -84,6 +84,9 @@ class MLP(MTLNet):
         """Return the shared weights and all tasks' heads, which replay has to keep in step with the layers below."""
         return [*super().shared_parameters(), *self.tasks.parameters()]
 
+    def head_parameters(self) -> list[nn.Parameter]:
+        return [*self.tasks.parameters(), self.weights.get_parameter(f"layer{len(self.shapes) - 1}")]
+
     def forward_task(self, features: Tensor, task: TaskState | None) -> Tensor:
         layers = [self.weights[f"layer{i}"] for i in range(len(self.shapes))]
         if task is not None and self.catalog.heads:

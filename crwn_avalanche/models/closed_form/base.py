@@ -1,7 +1,9 @@
 """The contract of models that learn without gradients."""
 
+import copy
 import inspect
-from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any, Unpack
 
 import torch
@@ -9,12 +11,18 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from crwn_avalanche._utils.devices import without_autocast
-from crwn_avalanche._utils.errors import CRWNError, NotApplicable
+from crwn_avalanche._utils.errors import CRWNError, NotApplicable, check_choice
 from crwn_avalanche.data.digests import image_digests
+from crwn_avalanche.data.experience import ExperienceData
+from crwn_avalanche.data.tasks import TensorTask
+from crwn_avalanche.features.backbones.backbone import BackboneOptions
 from crwn_avalanche.features.encoders.base import Encoder
+from crwn_avalanche.models.adapters.first_task import Adaptation, Once
+from crwn_avalanche.models.adapters.kinds import KINDS
 from crwn_avalanche.models.calibration import balanced_weights, calibrate
 from crwn_avalanche.models.encoded import EncodedModel, EncoderOptions
 from crwn_avalanche.models.guard import Guard
+from crwn_avalanche.models.layers import take_shapes
 from crwn_avalanche.models.recipe import Recipe
 from crwn_avalanche.models.tasks import TaskState
 
@@ -23,6 +31,18 @@ MOST_CLASSES = 100_000
 BATCH = 512
 # Results of `encode`, their labels, and the digests of their inputs if those are known.
 Batch = tuple[Tensor, Tensor, Tensor | None]
+_RATES = {"gains": 0.01, "lora": 0.003, "full": 1e-5, "adaptformer": 0.003}
+
+
+class AdaptOptions(BackboneOptions, total=False):
+    """The keyword arguments for a backbone and its adapter. ``ClosedFormModel`` describes them."""
+
+    adapt: str | None
+    adapt_always: bool
+
+
+class ClosedFormOptions(AdaptOptions, EncoderOptions, total=False):
+    """The same, with those for an encoder."""
 
 
 class ClosedFormModel(EncodedModel):
@@ -31,26 +51,49 @@ class ClosedFormModel(EncodedModel):
     Train it with the ``ClosedForm`` strategy or with ``partial_fit``. ``num_classes`` grows when higher labels
     arrive. What a method learns lies in buffers, which may change their shapes.
 
+    Args:
+        adapt: Train an adapter of the backbone on the first task, by the recipe: ``gains``, ``lora`` or ``full``,
+            which are then folded into its weights, or ``adaptformer``.
+        adapt_always: Keep the adapter without checking that classes which it has not seen gain by it.
+
     Attributes:
+        adapted_on: With ``adapt``, the digests of the images that have shaped the adapter.
         counts: The number of examples that each class has had.
         knee: Above it, scores count by their logarithm on their way to probabilities. None leaves them as they are.
     """
 
     independent_tasks = False
     needs_task_labels = False
+    grows = True
     default_recipe = Recipe(epochs=1, batch_size=BATCH, loss="square")
     knee: float | None = None
     counts: Tensor
+    adapted_on: Tensor
 
     def __init__(
         self,
         input_shape: Sequence[int] | int = (1, 28, 28),
         num_classes: int = 10,
         *,
+        adapt: str | None = None,
+        adapt_always: bool = False,
         seed: int = 0,
         **options: Unpack[EncoderOptions],
     ) -> None:
+        if adapt is not None:
+            check_choice("adapt", adapt, KINDS)
+            if options.get("backbone") is None:
+                raise CRWNError("adapt needs a backbone to adapt, such as facebook/dinov2-small")
+            if isinstance(options["backbone"], nn.Module):  # a checkpoint would fill it with adapted weights
+                options["backbone"] = copy.deepcopy(options["backbone"])
         super().__init__(input_shape, num_classes, seed=seed, **options)
+        self.adapt, self.adapt_always, self.needs_boundaries = adapt, adapt_always, adapt is not None
+        if adapt is not None:
+            KINDS[adapt](self.backbone, self.generator())  # which refuses a network that has no layer for it
+            self.register_buffer("adapted_on", torch.zeros(0, dtype=torch.int64))
+            self.default_recipe = Recipe(
+                optimizer="adam", lr=_RATES[adapt], schedule="cosine", warmup_steps=5, epochs=1, batch_size=24
+            )
         self.register_buffer("counts", torch.zeros(num_classes, dtype=torch.int64))
 
     # What a method implements.
@@ -73,6 +116,30 @@ class ClosedFormModel(EncodedModel):
 
     # What every method gets.
 
+    @property
+    def awaits_adapter(self) -> bool:
+        return self.adapt is not None and self.catalog.adaptation is None
+
+    def adapt_to(
+        self,
+        data: ExperienceData,
+        recipe: Recipe | None = None,
+        seed: int | None = None,
+        once: Once = lambda work: work(),
+    ) -> None:
+        """Adapt the backbone to the first task, if that is still to do. ``once`` lets one of several processes train."""
+        if self.adapt is None or self.backbone is None or not self.awaits_adapter:
+            return
+        seed, preprocessing = self.seed if seed is None else seed, self.catalog.preprocessing
+        how = Adaptation(
+            self.backbone, preprocessing, self.adapt, self.adapt_always, recipe or self.default_recipe, seed
+        )
+        self.backbone, self.catalog.adaptation = how.result(data, once)
+        if self.backbone is not how.backbone:
+            self.adapted_on = torch.cat([image_digests(x, preprocessing) for x, _ in data.batches()]).to(
+                self.device
+            )
+
     @torch.no_grad()
     def partial_fit(self, x: Tensor, y: Tensor) -> None:
         """Fit incrementally on inputs ``(n, *input_shape)`` and their classes ``(n,)``.
@@ -80,13 +147,16 @@ class ClosedFormModel(EncodedModel):
         Each call solves the model again, so a few large calls are faster than many small ones.
         """
         y = _checked_labels(x, y)
-        self.draw_filters(x)
-        inputs = zip(x.split(BATCH), y.split(BATCH), strict=True)
-        preprocessing = self.catalog.preprocessing
-        self.learn_batches(
-            (self.encode(some.to(self.device)), labels, image_digests(some, preprocessing))
-            for some, labels in inputs
-        )
+        inputs, preprocessing = zip(x.split(BATCH), y.split(BATCH), strict=True), self.catalog.preprocessing
+        with self.all_or_nothing():
+            if self.awaits_adapter:
+                images = self._checked_inputs(x).reshape(-1, *self.input_shape)
+                self.adapt_to(ExperienceData.of(TensorTask(images, y), self.device))
+            self.draw_filters(x)
+            self.learn_batches(
+                (self.encode(some.to(self.device)), labels, image_digests(some, preprocessing))
+                for some, labels in inputs
+            )
         self.catalog.add_classes(y.unique().tolist())
 
     def learn_features(self, features: Tensor, labels: Tensor, digests: Tensor | None = None) -> float | None:
@@ -106,8 +176,11 @@ class ClosedFormModel(EncodedModel):
     @torch.no_grad()
     def learn_batches(self, batches: Iterable[Batch]) -> float | None:
         """Do as ``learn_features`` with batches whose labels are checked. On failure the model stays as it was."""
-        roll_back = self.savepoint()
-        try:
+        if self.awaits_adapter:
+            raise CRWNError(
+                "with adapt, the first task must come as inputs and not as features: use partial_fit"
+            )
+        with self.all_or_nothing():
             with without_autocast(self.device):
                 held_out = self._update(counted := self._counted(batches))
             if inspect.getgeneratorstate(counted) != inspect.GEN_CLOSED:
@@ -117,6 +190,13 @@ class ClosedFormModel(EncodedModel):
                     f"{type(self).__name__} has no solution for this data: look for NaN and huge inputs"
                 )
             return None if held_out is None else self._calibrate(*held_out)
+
+    @contextmanager
+    def all_or_nothing(self) -> Iterator[None]:
+        """Take back what is learned in this context if it fails."""
+        roll_back = self.savepoint()
+        try:
+            yield
         except BaseException:
             roll_back()
             raise
@@ -193,14 +273,11 @@ class ClosedFormModel(EncodedModel):
     def _load_from_state_dict(self, state_dict: Any, prefix: str, *args: Any, **kwargs: Any) -> None:
         take_shapes(self, state_dict, prefix)
         self.num_classes = len(self.counts)
+        if self.adapt is not None and self.backbone is not None:
+            self.backbone.adapter = None
+            if any(key.startswith(f"{prefix}backbone.adapter.") for key in state_dict):
+                KINDS[self.adapt](self.backbone, self.generator()).to(self.device).install(self.backbone)
         super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
-
-
-def take_shapes(module: nn.Module, state_dict: Mapping[str, Tensor], prefix: str) -> None:
-    """Replace the module's own buffers by ones of the shapes that ``state_dict`` is about to fill."""
-    for name, buffer in list(module.named_buffers(recurse=False, remove_duplicate=False)):
-        if (stored := state_dict.get(prefix + name)) is not None:
-            setattr(module, name, buffer.new_zeros(stored.shape))
 
 
 def _checked_labels(inputs: Tensor, labels: Tensor) -> Tensor:

@@ -16,10 +16,9 @@ from crwn_avalanche.data.digests import KnownImages, image_digests
 from crwn_avalanche.features.encoders.patches import PatchesEncoder
 from crwn_avalanche.models.base import ContinualModel
 from crwn_avalanche.models.calibration import balanced_weights
-from crwn_avalanche.models.closed_form.base import Batch, ClosedFormModel
+from crwn_avalanche.models.closed_form.base import Batch, ClosedFormModel, ClosedFormOptions
 from crwn_avalanche.models.closed_form.centroid_readout import CentroidReadout
 from crwn_avalanche.models.closed_form.centroids import UNRANKED, CentroidMemory, Centroids, compress
-from crwn_avalanche.models.encoded import EncoderOptions
 from crwn_avalanche.models.estimate import Estimate
 
 CENTROIDS = 128
@@ -49,7 +48,7 @@ class CentroidNet(ClosedFormModel):
         centroids: int = CENTROIDS,
         ridge: float = 0.3,
         seed: int = 0,
-        **options: Unpack[EncoderOptions],
+        **options: Unpack[ClosedFormOptions],
     ) -> None:
         check_int("centroids", centroids, maximum=2000)
         check_number("ridge", ridge)
@@ -212,6 +211,11 @@ class CentroidNet(ClosedFormModel):
             strict: Refuse an image that has another label in each. Rows of a table may well have two.
         """
         if found := differences(self._features(), other._features()):
+            if any((each.catalog.adaptation or {}).get("bytes") for each in (self, other)):
+                raise CRWNError(
+                    "the two models cannot be merged, because they have not adapted their network to the same "
+                    "images. Teach one the other's images, or next time let both grow from one adapted model."
+                )
             raise CRWNError(f"the two models have different features, so they cannot be merged: {found[0]}")
         ours, theirs = self.image_digests, other.image_digests
         is_shared = torch.zeros(len(theirs), dtype=torch.bool)
@@ -252,7 +256,16 @@ class CentroidNet(ClosedFormModel):
         self._set_counts(counts)
         self.solve()
 
-    def check_can_forget(self) -> None:
+    def check_can_forget(self, outputs: Sequence[int]) -> None:
+        known = self.image_digests
+        shaping = (
+            known.labels[torch.isin(known.digests, self.adapted_on.cpu())].unique() if self.adapt else ()
+        )
+        for output in (output for output in outputs if output in shaping):
+            raise NotApplicable(
+                f"this model cannot forget {self.catalog.class_names(None)[output]!r}, whose images have shaped its "
+                "adapter. Make a new model without them. Classes that came later can be forgotten."
+            )
         if isinstance(self.encoder, PatchesEncoder):
             raise NotApplicable(
                 "this model cannot forget a class: the filters of its encoder were drawn from the first task's images"

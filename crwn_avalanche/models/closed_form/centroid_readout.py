@@ -22,9 +22,9 @@ from crwn_avalanche.models.closed_form.algebra.kernel import (
     kernel,
     solve,
 )
-from crwn_avalanche.models.closed_form.base import take_shapes
 from crwn_avalanche.models.closed_form.centroids import UNRANKED, CentroidMemory, Centroids
 from crwn_avalanche.models.estimate import similar_groups
+from crwn_avalanche.models.layers import take_shapes
 
 # The covariance's shrinkage for the kernel regression and for the linear discriminant, chosen on validation data.
 _SHRINKAGE = {False: 4.0, True: 0.1}

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from crwn_avalanche.models.closed_form.algebra.clustering import cluster, weighted_means
-from crwn_avalanche.models.closed_form.base import take_shapes
+from crwn_avalanche.models.layers import take_shapes
 
 UNRANKED = torch.iinfo(torch.int64).max
 # One in this many of a class's centroids is a single example, drawn at random.

@@ -12,8 +12,8 @@ from crwn_avalanche._utils.memory import check_memory
 from crwn_avalanche._utils.registry import register
 from crwn_avalanche.models.closed_form.algebra.matrices import whitening
 from crwn_avalanche.models.closed_form.algebra.sums import ClassSums
+from crwn_avalanche.models.closed_form.base import ClosedFormOptions
 from crwn_avalanche.models.closed_form.summed import SAMPLE_SIZE, SummedModel
-from crwn_avalanche.models.encoded import EncoderOptions
 
 
 @register("model")
@@ -36,7 +36,7 @@ class FeCAM(SummedModel):
         shrinkage: float = 3.0,
         sample_size: int = SAMPLE_SIZE,
         seed: int = 0,
-        **options: Unpack[EncoderOptions],
+        **options: Unpack[ClosedFormOptions],
     ) -> None:
         super().__init__(input_shape, num_classes, sample_size=sample_size, seed=seed, **options)
         check_number("shrinkage", shrinkage)

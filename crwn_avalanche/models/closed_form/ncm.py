@@ -9,8 +9,8 @@ from torch import Tensor
 
 from crwn_avalanche._utils.registry import register
 from crwn_avalanche.models.closed_form.algebra.sums import ClassSums
+from crwn_avalanche.models.closed_form.base import ClosedFormOptions
 from crwn_avalanche.models.closed_form.summed import SAMPLE_SIZE, SummedModel
-from crwn_avalanche.models.encoded import EncoderOptions
 
 
 @register("model")
@@ -26,7 +26,7 @@ class NCM(SummedModel):
         *,
         sample_size: int = SAMPLE_SIZE,
         seed: int = 0,
-        **options: Unpack[EncoderOptions],
+        **options: Unpack[ClosedFormOptions],
     ) -> None:
         super().__init__(input_shape, num_classes, sample_size=sample_size, seed=seed, **options)
         self._start(directions=torch.zeros(num_classes, self.size))

@@ -9,11 +9,11 @@ from torch import Tensor
 from crwn_avalanche._utils.errors import check_number
 from crwn_avalanche._utils.memory import check_memory
 from crwn_avalanche._utils.registry import register
-from crwn_avalanche.features.backbones.backbone import BackboneOptions
 from crwn_avalanche.features.encoders import count_units
 from crwn_avalanche.features.encoders.base import Encoder
 from crwn_avalanche.models.closed_form.algebra.balance import pattern_matched, rescaled
 from crwn_avalanche.models.closed_form.algebra.sums import SummedExamples
+from crwn_avalanche.models.closed_form.base import AdaptOptions
 from crwn_avalanche.models.closed_form.regression import RidgeModel
 from crwn_avalanche.models.closed_form.summed import SAMPLE_SIZE
 
@@ -66,7 +66,7 @@ class ClosedFormNet(RidgeModel):
         blend: bool | None = None,
         sample_size: int = SAMPLE_SIZE,
         seed: int = 0,
-        **options: Unpack[BackboneOptions],
+        **options: Unpack[AdaptOptions],
     ) -> None:
         given: dict[str, Any] = {
             "units": units,

@@ -1,4 +1,4 @@
-"""RanPAC (McDonnell et al., 2023), without its adapting of the backbone on the first task."""
+"""RanPAC (McDonnell et al., 2023). With ``adapt="adaptformer"`` it adapts the backbone as the paper does."""
 
 from collections.abc import Sequence
 from typing import Unpack
@@ -9,9 +9,9 @@ from torch import Tensor
 from crwn_avalanche._utils.errors import check_int
 from crwn_avalanche._utils.memory import check_memory
 from crwn_avalanche._utils.registry import register
+from crwn_avalanche.models.closed_form.base import ClosedFormOptions
 from crwn_avalanche.models.closed_form.regression import RidgeModel
 from crwn_avalanche.models.closed_form.summed import SAMPLE_SIZE
-from crwn_avalanche.models.encoded import EncoderOptions
 
 
 @register("model")
@@ -39,7 +39,7 @@ class RanPAC(RidgeModel):
         ridge: float | str = "auto",
         sample_size: int = SAMPLE_SIZE,
         seed: int = 0,
-        **options: Unpack[EncoderOptions],
+        **options: Unpack[ClosedFormOptions],
     ) -> None:
         super().__init__(input_shape, num_classes, ridge=ridge, sample_size=sample_size, seed=seed, **options)
         check_int("units", units, 2)

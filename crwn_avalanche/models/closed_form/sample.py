@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from crwn_avalanche.models.closed_form.base import take_shapes
+from crwn_avalanche.models.layers import take_shapes
 
 
 class Sample(nn.Module):

@@ -8,9 +8,8 @@ from torch import Tensor
 
 from crwn_avalanche._utils.errors import check_int
 from crwn_avalanche.models.closed_form.algebra.sums import ClassSums, SummedExamples
-from crwn_avalanche.models.closed_form.base import BATCH, ClosedFormModel
+from crwn_avalanche.models.closed_form.base import BATCH, ClosedFormModel, ClosedFormOptions
 from crwn_avalanche.models.closed_form.sample import Sample
-from crwn_avalanche.models.encoded import EncoderOptions
 
 SAMPLE_SIZE = 1000
 _FOLDS = 10
@@ -39,7 +38,7 @@ class SummedModel(ClosedFormModel):
         *,
         sample_size: int = SAMPLE_SIZE,
         seed: int = 0,
-        **options: Unpack[EncoderOptions],
+        **options: Unpack[ClosedFormOptions],
     ) -> None:
         super().__init__(input_shape, num_classes, seed=seed, **options)
         check_int("sample_size", sample_size, 0)

@@ -1,0 +1,1 @@
+"""Methods in which the network itself learns, one experience after another."""
