@@ -8,8 +8,12 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 
+from crwn_avalanche._utils.seeding import seeded
+from crwn_avalanche.data.experience import ExperienceData
+from crwn_avalanche.data.tasks import TensorTask
 from crwn_avalanche.models.base import ContinualModel
 from crwn_avalanche.models.closed_form.base import ClosedFormModel
+from crwn_avalanche.models.networks.shared import SharedNet
 from crwn_avalanche.models.phases import finish_training, start_training
 from crwn_avalanche.storage.model import load, save
 
@@ -34,7 +38,10 @@ def check_model(
     x, y = torch.randn(12, *input_shape, generator=torch.Generator().manual_seed(0)), torch.arange(12) % 3
 
     def trained(labels: Sequence[int] = _LABELS, seed: int = 0, steps: int = 3) -> ContinualModel:
-        model = build(input_shape=tuple(input_shape), num_classes=3, seed=seed, **arguments).train()
+        # A module among the arguments may be trained in place.
+        model = build(
+            input_shape=tuple(input_shape), num_classes=3, seed=seed, **copy.deepcopy(arguments)
+        ).train()
         for label in labels:
             _fit(model, label, x + (label - 5) / 20, y, steps)  # each task has inputs of its own
         return model.eval()
@@ -42,6 +49,9 @@ def check_model(
     backbone = arguments.get("backbone", arguments.get("network"))
     if isinstance(untrained := trained([]), ClosedFormModel):
         _check_updates(untrained, backbone)
+    if isinstance(untrained, SharedNet) and untrained.needs_boundaries:
+        _check_experiences(untrained, trained([]), backbone, x, y)
+        return
 
     random_state, model = torch.get_rng_state(), trained()
     state, logits = copy.deepcopy(model.state_dict()), {label: model(x, label) for label in _LABELS}
@@ -103,6 +113,33 @@ def _check_updates(model: ClosedFormModel, backbone: Any) -> None:
     _expect(torch.equal(loaded(x), model(x)), "a stored model goes on learning as the original does")
 
 
+def _check_experiences(model: SharedNet, twin: Any, backbone: Any, x: torch.Tensor, y: torch.Tensor) -> None:
+    """Check a method that is told of experiences, on one with two classes and one with a third."""
+
+    def learn(one: SharedNet, rows: torch.Tensor) -> None:
+        data = ExperienceData.of(TensorTask(x[rows], y[rows]), one.device)
+        one.enter_experience(data)
+        _fit(one.train(), 0, x[rows], y[rows], 3)
+        one.leave_experience(data)
+        one.eval()
+
+    random_state = torch.get_rng_state()
+    for one in (model, twin):
+        learn(one, y < 2)
+    _expect(
+        _same(twin, model.state_dict()) and torch.equal(torch.get_rng_state(), random_state),
+        "the seed decides all",
+    )
+    loaded = _reloaded(model, backbone)
+    _expect(torch.equal(loaded(x), model(x)), "a checkpoint brings all that was learned")
+    for one in (model, loaded):
+        learn(one, y == 2)
+    _expect(model(x).shape == (12, 3), "logits have the shape (batch, classes)")
+    _expect(torch.equal(loaded(x), model(x)), "a stored model goes on learning as the original does")
+    singly = torch.cat([model(each) for each in x.split(1)])
+    _expect(torch.allclose(model(x), singly, 1e-3, 1e-4), "an input's logits ignore the rest of its batch")
+
+
 def _reloaded(model: ContinualModel, backbone: Any) -> Any:
     with tempfile.TemporaryDirectory() as folder:
         save(model, folder)
@@ -114,10 +151,11 @@ def _fit(model: ContinualModel, label: int, x: torch.Tensor, y: torch.Tensor, st
     if not isinstance(model, ClosedFormModel):
         start_training(model, [label])
         optimizer = torch.optim.AdamW(model.parameters(), lr=0.003, weight_decay=0.1)
-        for _ in range(steps):
-            optimizer.zero_grad()
-            F.cross_entropy(model(x, label), y).backward()
-            optimizer.step()
+        with seeded(0):  # as a strategy seeds dropout
+            for _ in range(steps):
+                optimizer.zero_grad()
+                F.cross_entropy(model(x, label), y).backward()
+                optimizer.step()
     elif steps:
         model.partial_fit(x, y)
     finish_training(model, [label])

@@ -58,6 +58,52 @@ def convolutional(channels=3):
     return network
 
 
+class _Block(nn.Module):
+    def __init__(self, width):
+        super().__init__()
+        self.norm1, self.attn, self.norm2 = nn.LayerNorm(width), _Attention(width), nn.LayerNorm(width)
+        self.mlp = nn.Sequential(nn.Linear(width, 2 * width), nn.GELU(), nn.Linear(2 * width, width))
+
+    def forward(self, x):
+        x = x + self.attn(self.norm1(x))
+        return x + self.mlp(self.norm2(x))
+
+
+class _Attention(nn.Module):
+    def __init__(self, width):
+        super().__init__()
+        self.qkv, self.proj = nn.Linear(width, 3 * width), nn.Linear(width, width)
+
+    def forward(self, x):
+        q, k, v = self.qkv(x).chunk(3, 2)
+        return self.proj((q @ k.mT / q.shape[2] ** 0.5).softmax(2) @ v)
+
+
+class Transformer(nn.Module):
+    """Two blocks with timm's names, on patches of 4 × 4 pixels. Its features are the mean token."""
+
+    def __init__(self, channels=3, width=12):
+        super().__init__()
+        with torch.random.fork_rng([]):
+            torch.manual_seed(0)
+            self.patches = nn.Conv2d(channels, width, 4, 4)
+            self.blocks = nn.Sequential(_Block(width), _Block(width))
+
+    def tokens(self, x):
+        return self.patches(x).flatten(2).mT
+
+    def forward(self, x):
+        return self.blocks(self.tokens(x)).mean(1)
+
+
+def photographs(classes=12, each=10, glare=0.0, seed=0):
+    """Images of 8 × 8 pixels: a pattern for each class, some noise, and a random brightness that hides the pattern."""
+    y, draws = torch.arange(classes * each) % classes, torch.Generator().manual_seed(seed)
+    patterns = torch.rand(classes, 3, 4, 4, generator=torch.Generator().manual_seed(99)).repeat(1, 1, 2, 2)
+    x = patterns[y] + 0.1 * torch.rand(len(y), 3, 8, 8, generator=draws)
+    return (x + glare * torch.rand(len(y), 1, 1, 1, generator=draws)) / (1.1 + glare), y
+
+
 def with_tasks(model, labels=(0, 1)):
     """Tasks that differ from each other and from their start, as if they had been trained."""
     for label in labels:

@@ -3,12 +3,21 @@
 import csv
 import io
 import re
+import unicodedata
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 MISSING = "–"
 _UNPRINTABLE = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
+_ACCENTS = dict(
+    zip(
+        "\u0300\u0301\u0302\u0303\u0304\u0306\u0307\u0308\u030a\u030b\u030c\u0327",
+        "`'^~=u.\"rHvc",
+        strict=True,
+    )
+)
 _LATEX = {
+    "\0": "{}",  # between two hyphens, which would become a dash
     "\\": r"\textbackslash{}",
     "~": r"\textasciitilde{}",
     "^": r"\textasciicircum{}",
@@ -17,6 +26,10 @@ _LATEX = {
     "|": r"\textbar{}",
     "[": "{[}",  # after a row's \\ it would open an optional argument
     "*": "{*}",
+    '"': "''",
+    "`": r"\textasciigrave{}",
+    "ß": r"\ss{}",
+    "×": r"$\times$",
     "±": r"$\pm$",
     "°": r"$^\circ$",
     "–": "--",
@@ -61,15 +74,21 @@ def markdown_safe(text: str) -> str:
     return text.replace("&", "&amp;").replace("<", "&lt;").replace(">", "&gt;")
 
 
-def markdown_table(header: Sequence[str], body: Iterable[Sequence[str]], texts: int) -> str:
-    """Format a Markdown table. The first ``texts`` columns are left-aligned, and the others right-aligned."""
-    lines = [f"| {' | '.join(map(markdown_safe, cells))} |" for cells in (header, *body)]
-    lines.insert(1, "|" + " --- |" * texts + " ---: |" * (len(header) - texts))
-    return "\n".join(lines)
-
-
 def latex_safe(text: str) -> str:
-    return "".join(_LATEX.get(sign, sign) for sign in printable(" ".join(text.split())))
+    """Escape text for pdflatex without further packages. A character that it has no glyph for goes by its code."""
+    signs = unicodedata.normalize("NFC", printable(" ".join(text.split()))).replace("--", "-\0-")
+    return "".join(_LATEX.get(sign) or _latex_letter(sign) for sign in signs)
+
+
+def _latex_letter(sign: str) -> str:
+    letter, *accents = list(unicodedata.normalize("NFD", sign))
+    if sign.isascii() or sign in "æÆœŒøØłŁ":
+        return sign
+    if letter.isascii() and letter.isalpha() and len(accents) == 1 and accents[0] in _ACCENTS:
+        return f"\\{_ACCENTS[accents[0]]}{{{letter}}}"
+    if greek := re.fullmatch(r"GREEK SMALL LETTER ((?!OMICRON)[A-Z]+)", unicodedata.name(sign, "")):
+        return f"$\\{greek[1].lower().replace('lamda', 'lambda')}$"
+    return f"{{[}}U+{ord(sign):04X}]"
 
 
 def counted(number: int, noun: str) -> str:

@@ -31,13 +31,14 @@ def batches_of(
     drop_last: bool = False,
     device: torch.device | str = "cpu",
     lazy: bool = False,
+    order: Order | None = None,
     **loader_arguments: Any,
 ) -> Any:
-    """Return a loader of ``[x, y, task_labels]``, shuffled if there is a ``seed``.
+    """Return a loader of ``[x, y, task_labels]``, shuffled if there is a ``seed``, or else in an ``order`` of its own.
 
     ``loader_arguments``, such as ``num_workers``, serve datasets that must be read example by example.
     """
-    order = Order(len(dataset), batch_size, seed, drop_last)
+    order = order or Order(len(dataset), batch_size, seed, drop_last)
     if chained := _sliceable(dataset):
         return Batches(chained, _task_labels([dataset]), order, device, lazy)
     if (augmentation := _augmentation(dataset)) and (chained := _sliceable(dataset.eval())):

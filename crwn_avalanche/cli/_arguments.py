@@ -7,13 +7,14 @@ from typing import Any
 
 from crwn_avalanche._utils.errors import CRWNError, check_int
 from crwn_avalanche._utils.paths import user_path
+from crwn_avalanche.experiments.config.measures import MEASURES
 from crwn_avalanche.experiments.config.yaml_file import parse_yaml
 
 _COMMON_KEYS = {
     "data_root": ("DIR", "where MNIST/raw or a named data set lies (default: download to the cache)"),
     "seed": ("N", "decides the fixed weights, the contexts' start and the order of examples"),
     "tasks": ("N", "keep the first N tasks"),
-    "evaluate": ("WHICH", "after each task: all, seen (default), or current with a final pass"),
+    "evaluate": ("WHICH", "after each task: all, seen (default), current with a final pass, or final alone"),
     "scenario": ("WHICH", "task, domain or class: what a method is told at test time"),
     "devices": ("N", "processes to train on"),
 }
@@ -35,6 +36,16 @@ def add_run_arguments(parser: ArgumentParser, *own_flags: str) -> None:
     again.add_argument("--overwrite", action="store_true", help="replace what --out holds")
     for key, (metavar, purpose) in _COMMON_KEYS.items():
         parser.add_argument(f"--{key}", metavar=metavar, help=purpose)
+
+
+def add_columns(parser: ArgumentParser) -> None:
+    parser.add_argument(
+        "--columns",
+        nargs="+",
+        choices=MEASURES,
+        metavar="KEY",
+        help="the keys of results.json that the table shows",
+    )
 
 
 def add_model_arguments(parser: ArgumentParser) -> None:

@@ -7,7 +7,13 @@ from pathlib import Path
 
 from crwn_avalanche._utils.errors import CRWNError
 from crwn_avalanche._utils.imports import gc_paused
-from crwn_avalanche.cli._arguments import Stopped, add_run_arguments, add_search_arguments, check_search
+from crwn_avalanche.cli._arguments import (
+    Stopped,
+    add_columns,
+    add_run_arguments,
+    add_search_arguments,
+    check_search,
+)
 from crwn_avalanche.experiments.compare.comparison import Method
 from crwn_avalanche.experiments.config.config import find_configs, read_config
 
@@ -27,20 +33,33 @@ def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument(
         "--tune", type=int, metavar="N", help="first give each method N trials, as `crwn tune`"
     )
-    add_run_arguments(parser, "--seeds", "--sweep", "--tune", *add_search_arguments(parser))
+    parser.add_argument(
+        "--protocol",
+        nargs="+",
+        default=[],
+        metavar="NAME",
+        help="run each config on each of these protocols or files",
+    )
+    add_columns(parser)
+    add_run_arguments(
+        parser, "--protocol", "--columns", "--seeds", "--sweep", "--tune", *add_search_arguments(parser)
+    )
 
 
 def execute(args: Namespace) -> int:
     # A page for every run would take longer than many runs do; `crwn report` draws one for them all.
     overrides = {"report": "false", **args.overrides}
     paths = [path for name in args.configs for path in find_configs(name)]
-    methods = [
-        Method.of(read_config(path, overrides | swept), args.seeds, swept)
-        for path, swept in itertools.product(paths, _combinations(args.sweep, args.overrides))
-    ]
+    protocols, methods = [{"protocol": name} for name in dict.fromkeys(args.protocol)] or [{}], []
+    for path, swept, protocol in itertools.product(
+        paths, _combinations(args.sweep, args.overrides), protocols
+    ):
+        config = read_config(path, overrides | swept | protocol)
+        named = {"protocol": config.protocol_name} if config.protocol_name else {}
+        methods.append(Method.of(config, args.seeds, swept | named))
     names = [method.config.name for method in methods]
     if twice := next((name for name in names if names.count(name) > 1), None):
-        raise CRWNError(f"two configs have the name {twice!r}: give each a `name` of its own")
+        raise CRWNError(f"two configs or protocols have the name {twice!r}: give each a `name` of its own")
     if args.tune is not None:
         check_search(args, "--tune", args.tune)
     elif args.trial_tasks is not None or args.no_pruning:
@@ -54,7 +73,7 @@ def execute(args: Namespace) -> int:
             with gc_paused():
                 from crwn_avalanche.experiments.compare.compare import compare
 
-            return 0 if compare(methods, folder, pool, args.overwrite, search) else 1
+            return 0 if compare(methods, folder, pool, args.overwrite, search, args.columns) else 1
     except KeyboardInterrupt:
         raise Stopped("--resume") from None
 
@@ -66,6 +85,8 @@ def _combinations(sweeps: list[str], flags: dict[str, str]) -> list[dict[str, st
         key, listed = key.strip().replace("-", "_"), _split(text)
         if not (key and all(listed)):
             raise CRWNError(f"--sweep needs a key and its values, as in recipe.lr=0.1,0.3, not {sweep!r}")
+        if key == "protocol":
+            raise CRWNError("protocol cannot be swept: give --protocol several names")
         if key in ("seed", "name"):
             raise CRWNError("seed cannot be swept: use --seeds" if key == "seed" else "name cannot be swept")
         if key in values or key in flags:

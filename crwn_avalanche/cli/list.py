@@ -6,6 +6,7 @@ from argparse import Namespace
 from crwn_avalanche._utils.errors import CRWNError
 from crwn_avalanche._utils.registry import registered
 from crwn_avalanche.experiments.config.config import shipped_names
+from crwn_avalanche.experiments.config.protocol import protocol_names
 
 # A base class, what every run has already, and those that need an optimiser or a generator made in Python.
 _NOT_FOR_CONFIGS = (
@@ -20,6 +21,7 @@ def execute(args: Namespace) -> None:
 
     for title, names in {
         "configs": shipped_names(),
+        "protocols": protocol_names(),
         "strategies": sorted(name for name, cls in choices("strategy").items() if _can_run(cls)),
         "plugins": sorted(name for name, cls in choices("plugin").items() if _can_join(cls)),
         **{f"{kind}s": registered(kind) for kind in ("model", "encoder", "benchmark")},
@@ -33,11 +35,14 @@ def execute(args: Namespace) -> None:
 
 def _can_run(strategy: type) -> bool:
     from crwn_avalanche.avalanche.strategy_fixes import fixed_bases
+    from crwn_avalanche.experiments.config.names import choices
 
     try:
-        return bool(fixed_bases(strategy))
+        fixed_bases(strategy)
     except CRWNError:
         return False
+    plugin = choices("plugin").get(f"{strategy.__name__}Plugin")  # most strategies do no more than add one
+    return plugin is None or _can_join(plugin)
 
 
 def _can_join(plugin: type) -> bool:

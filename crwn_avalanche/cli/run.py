@@ -16,6 +16,9 @@ def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument(
         "config", nargs="?", help="a YAML file or a shipped config (default: a sample of MNIST)"
     )
+    parser.add_argument(
+        "--protocol", metavar="NAME", help="how to cut and evaluate: a shipped name or a file"
+    )
     add_run_arguments(parser)
 
 

@@ -63,6 +63,21 @@ class Order:
             yield rows.tolist()
 
 
+class ReplayOrder(Order):
+    """An order in which each batch is followed by as many of the ``kept`` examples that lie after the ``size`` new."""
+
+    def __init__(self, size: int, kept: int, batch_size: int, seed: int) -> None:
+        super().__init__(size, batch_size, seed)
+        self.kept = kept
+
+    def rows(self, device: torch.device) -> Iterable[Tensor]:
+        draws = generator(self.seed or 0, "replay", self.epoch)
+        return [
+            torch.cat([new, self.size + torch.randperm(self.kept, generator=draws)[: len(new)].to(device)])
+            for new in super().rows(device)
+        ]
+
+
 class Batch(list):
     """A batch ``[x, y, task_labels]`` that knows which examples it holds, until somebody changes it.
 

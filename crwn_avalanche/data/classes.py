@@ -109,7 +109,8 @@ def apply_scenario(
         named, order = _renumbered(named, groups, [0, *itertools.accumulate(map(len, groups))]), None
     if options.scenario in ("class", "domain") and len(named) > 1:
         groups = _classes_of(named, order)
-        if options.scenario == "class" and all(own == groups[0] for own in groups):
+        # The tasks of a split by class are tested on classes of their own, however blurry their training data is.
+        if options.scenario == "class" and order is None and all(own == groups[0] for own in groups):
             raise CRWNError(
                 "the scenario class needs tasks that bring new classes, but all of these have the same. Use domain."
             )

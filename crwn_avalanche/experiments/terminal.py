@@ -11,6 +11,7 @@ from rich.table import Column, Table
 from rich.text import Text
 
 from crwn_avalanche._utils.text import amount, counted, percent, printable
+from crwn_avalanche.experiments.config.measures import OF_PROTOCOLS, TITLES
 
 
 def say(*lines: object) -> None:
@@ -20,7 +21,9 @@ def say(*lines: object) -> None:
 
 def print_table(header: Sequence[str], rows: Iterable[Sequence[str]], texts: int = 1, **style: Any) -> None:
     """Print a table whose first ``texts`` columns are aligned left, and the others right."""
-    columns = (Column(title, justify="left" if i < texts else "right") for i, title in enumerate(header))
+    columns = (
+        Column(Text(title), justify="left" if i < texts else "right") for i, title in enumerate(header)
+    )
     table = Table(*columns, **style)
     for row in rows:
         table.add_row(*(Text(printable(cell)) for cell in row))
@@ -60,6 +63,11 @@ def print_results(results: dict[str, Any]) -> None:
         ("final accuracy, %", percent(results["final_accuracy"])),
         ("mean accuracy, %", percent(results["mean_accuracy"])),
         ("average incremental, %", percent(results["average_incremental_accuracy"])),
+        *(
+            (TITLES[key].replace(" %", " accuracy, %"), percent(results[key]))
+            for key in OF_PROTOCOLS
+            if key in results
+        ),
         ("learning accuracy, %", percent(results["learning_accuracy"])),
         ("max forgetting, points", percent(results["max_forgetting"])),
         ("backward transfer, points", percent(results["backward_transfer"])),

@@ -30,7 +30,7 @@ class Curves(Callback):
         self._loss, self._examples = 0.0, 0
 
     def on_train_batch_end(self, trainer: Trainer, module: Any, outputs: Any, batch: Any, index: int) -> None:
-        if outputs:
+        if outputs and not module.rests:
             size = batch.total if isinstance(batch, Shard) else len(batch[1])
             self._loss = self._loss + outputs["loss"] * (size * trainer.accumulate_grad_batches)
             self._examples += size

@@ -2,14 +2,17 @@
 
 from typing import Any
 
+import torch
 from avalanche.benchmarks import CLScenario
 from lightning.pytorch import LightningDataModule
+from torch import Tensor
 
 from crwn_avalanche._utils.errors import CRWNError, check_int
+from crwn_avalanche._utils.seeding import generator
 from crwn_avalanche.avalanche.benchmarks.cataloguing import aligned
-from crwn_avalanche.avalanche.benchmarks.loading import check_not_empty, merged, task_labels_in
+from crwn_avalanche.avalanche.benchmarks.loading import check_not_empty, data_of, merged, task_labels_in
 from crwn_avalanche.avalanche.datasets import batches_of
-from crwn_avalanche.data.batches import order_seed
+from crwn_avalanche.data.batches import Order, ReplayOrder, order_seed
 from crwn_avalanche.lit.loader import Bookmark, TrainerLoader
 from crwn_avalanche.models.base import ContinualModel
 
@@ -28,6 +31,8 @@ class StreamDataModule(LightningDataModule):
         eval_batch_size: The same for validation, tests and prediction.
         seed: Decides the order of examples. By default the module's seed.
         joint: Train on all experiences up to ``position``, mixed together.
+        replay: The size of a buffer of earlier experiences' examples, shared equally among their classes. Each
+            batch gets as many of them as it has new ones.
     """
 
     def __init__(
@@ -39,11 +44,15 @@ class StreamDataModule(LightningDataModule):
         eval_batch_size: int = 128,
         seed: int | None = None,
         joint: bool = False,
+        replay: int = 0,
     ) -> None:
         super().__init__()
         check_int("batch_size", 1 if batch_size is None else batch_size)
         check_int("eval_batch_size", eval_batch_size)
-        self.benchmark, self._position, self.joint = benchmark, position, joint
+        check_int("replay", replay, 0)
+        if replay and joint:
+            raise CRWNError("joint training has all earlier examples, so there is nothing to replay")
+        self.benchmark, self._position, self.joint, self.replay = benchmark, position, joint, replay
         self._batch_size, self.eval_batch_size, self.seed = batch_size, eval_batch_size, seed
         self._bookmark = Bookmark(self.position)
         self._limit_val_batches: float | None = None
@@ -95,8 +104,35 @@ class StreamDataModule(LightningDataModule):
         StreamDataModule.teardown(self, "fit")
 
     def train_dataloader(self) -> Any:
-        experience = merged(self.experiences) if self.joint else self.experiences[0]
-        return self._loader(experience, "train", self.batch_size or 128, self._order_seed())
+        experience, size, seed = self._in_training(), self.batch_size or 128, self._order_seed()
+        if self._of_module("rests"):  # the model reads the data by itself
+            return self._loader(experience, "eval", 1, rows=[0])
+        if not (self.replay and self.position):
+            return self._loader(experience, "train", size, seed)
+        earlier = [self._aligned(self.benchmark.train_stream[i]) for i in range(self.position)]
+        count, kept = len(experience.dataset), self._buffer(earlier)
+        rows = [*range(count), *(count + kept).tolist()]
+        order = ReplayOrder(count, len(kept), size, seed)
+        return self._loader(merged([experience, *earlier]), "train", size, rows=rows, order=order)
+
+    def _in_training(self) -> Any:
+        return merged(self.experiences) if self.joint else self.experiences[0]
+
+    def _buffer(self, earlier: list[Any]) -> Tensor:
+        """Return the buffer's rows in these experiences, laid end to end.
+
+        It follows from the seed alone, so no checkpoint has to hold it. Each example has a fixed random priority, and
+        a class keeps its highest, so that an example that has left the buffer does not come back.
+        """
+        targets = [data_of(experience, torch.device("cpu")).targets for experience in earlier]
+        draws = (generator(self._seed(), "buffer", place) for place in range(len(targets)))
+        order = torch.cat(
+            [torch.rand(len(own), generator=each) for own, each in zip(targets, draws, strict=True)]
+        ).argsort()
+        labels, places = torch.cat(targets)[order], torch.zeros_like(order)
+        for label in labels.unique():
+            places[labels == label] = torch.arange(int((labels == label).sum()))
+        return order[places.argsort(stable=True)[: self.replay]].sort().values
 
     def val_dataloader(self) -> Any:
         stream = getattr(self.benchmark, "valid_stream", None)
@@ -131,9 +167,12 @@ class StreamDataModule(LightningDataModule):
         self._bookmark.position, self._bookmark.batches = self.position, batches
 
     def _order_seed(self) -> int:
-        labels, seed = self.task_labels, (self._of_module("seed") or 0) if self.seed is None else self.seed
+        labels = self.task_labels
         visit = sum(task_labels_in(self.benchmark.train_stream[i]) == labels for i in range(self.position))
-        return order_seed(seed, labels, 0 if self.joint else visit)
+        return order_seed(self._seed(), labels, 0 if self.joint else visit)
+
+    def _seed(self) -> int:
+        return (self._of_module("seed") or 0) if self.seed is None else self.seed
 
     def _of_module(self, name: str) -> Any:
         return getattr(getattr(self.trainer, "lightning_module", None), name, None)
@@ -142,11 +181,22 @@ class StreamDataModule(LightningDataModule):
         model = self._of_module("model")
         return aligned(model, experience) if isinstance(model, ContinualModel) else experience
 
-    def _loader(self, experience: Any, transforms: str, size: int, seed: int | None = None) -> Any:
+    def _loader(
+        self,
+        experience: Any,
+        transforms: str,
+        size: int,
+        seed: int | None = None,
+        rows: list[int] | None = None,
+        order: Order | None = None,
+    ) -> Any:
         check_not_empty(experience)
-        dataset = self._aligned(experience).dataset.with_transforms(transforms)
+        dataset = self._aligned(experience).dataset
+        dataset = (dataset if rows is None else dataset.subset(rows)).with_transforms(transforms)
         if self.trainer is None:
-            return batches_of(dataset, size, seed=seed)
+            return batches_of(dataset, size, seed=seed, order=order)
         lazy = getattr(self._of_module("model"), "costly_encoding", False)
-        loader = batches_of(dataset, size, seed=seed, device=self.trainer.strategy.root_device, lazy=lazy)
+        loader = batches_of(
+            dataset, size, seed=seed, device=self.trainer.strategy.root_device, lazy=lazy, order=order
+        )
         return TrainerLoader(loader, dataset, self.trainer, self._bookmark if transforms == "train" else None)

@@ -2,15 +2,19 @@
 
 import contextlib
 import warnings
+from collections.abc import Callable
 from typing import Any
 
 from lightning.pytorch import Callback, Trainer
 
 from crwn_avalanche._utils.errors import CRWNError
 from crwn_avalanche._utils.seeding import seeded, using_threads
-from crwn_avalanche.avalanche.benchmarks.loading import filters_from, fit_router
+from crwn_avalanche.avalanche.benchmarks.loading import data_of, filters_from, fit_router
+from crwn_avalanche.data.experience import ExperienceData
 from crwn_avalanche.lit.internals import logged_steps
 from crwn_avalanche.models.base import ContinualModel
+from crwn_avalanche.models.closed_form.base import ClosedFormModel
+from crwn_avalanche.models.networks.shared import SharedNet
 from crwn_avalanche.models.phases import finish_training, start_training
 from crwn_avalanche.training.snapshot import Snapshot, changing_tensors
 
@@ -44,10 +48,35 @@ class Fit(Callback):
         """Make the module's tasks ready to train. With ``afresh``, ``undo`` goes back no further than this."""
         if afresh:
             self._before = Snapshot(self.model)
+        else:  # a checkpoint was taken when its experience had begun
+            self._with_experience(module, SharedNet.enter_experience)
         with using_threads(module.threads):
-            start_training(self.model, module.task_labels)
+            if isinstance(self.model, ClosedFormModel):
+                if module._stream is None:
+                    raise CRWNError(
+                        f"{type(self.model).__name__} needs a StreamDataModule, or else partial_fit"
+                    )
+                for label in module.task_labels:
+                    self.model.add_task(label)
+            else:
+                start_training(self.model, module.task_labels)
         module.train()
         self.begun = True
+
+    def _with_experience(self, module: Any, hook: Callable[[SharedNet, ExperienceData], None]) -> None:
+        """Give the experience's data to a method that wants it."""
+        if isinstance(self.model, SharedNet) and self.model.needs_boundaries:
+            if (data := module._stream) is None:
+                raise CRWNError(
+                    f"{type(self.model).__name__} needs each experience whole: use a StreamDataModule"
+                )
+            with using_threads(module.threads), seeded(data._order_seed()):
+                hook(self.model, data_of(data._in_training(), self.model.device))
+
+    def on_train_batch_end(self, trainer: Trainer, module: Any, *others: Any) -> None:
+        """End the experience after the last step, before validation and the last checkpoint see the model."""
+        if self.model.catalog.in_experience and trainer.global_step >= trainer.estimated_stepping_batches:
+            self._with_experience(module, SharedNet.leave_experience)
 
     def undo(self) -> None:
         self._before.restore()
@@ -75,6 +104,7 @@ class Fit(Callback):
         if module._fit is self:
             module._guard.weights(changing_tensors(self.model, module.task_labels))
             module._guard.settle()
+            self._with_experience(module, SharedNet.leave_experience)
             finish_training(self.model, module.task_labels)
             module._callbacks.note(trainer, module._task)
             module._fit, module._steps = None, logged_steps(trainer)

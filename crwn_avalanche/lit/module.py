@@ -6,27 +6,30 @@ from typing import Any
 
 import torch
 from lightning.pytorch import LightningModule
-from torch import Tensor
+from torch import Tensor, nn
 
 from crwn_avalanche._utils.errors import CRWNError, check_choice, check_int
 from crwn_avalanche._utils.seeding import using_threads
 from crwn_avalanche._utils.torch_internals import skip_gpu_probe
 from crwn_avalanche.avalanche.benchmarks.cataloguing import describe_data
-from crwn_avalanche.avalanche.benchmarks.loading import labels_to_learn, task_labels_in
+from crwn_avalanche.avalanche.benchmarks.loading import data_of, labels_to_learn, task_labels_in
 from crwn_avalanche.avalanche.benchmarks.scenario import settle_scenario
 from crwn_avalanche.avalanche.datasets import with_task_labels
 from crwn_avalanche.data.batches import task_labels_of
+from crwn_avalanche.data.digests import KnownImages
 from crwn_avalanche.data.options import SCENARIOS
 from crwn_avalanche.lit.callbacks import CallbackMemory
+from crwn_avalanche.lit.closed_form import learn_experience
 from crwn_avalanche.lit.datamodule import StreamDataModule
 from crwn_avalanche.lit.fit import Fit, check_trainer
 from crwn_avalanche.lit.internals import logged_steps
 from crwn_avalanche.lit.loader import Bookmark, Shard
 from crwn_avalanche.lit.scoring import EpochScores
-from crwn_avalanche.models.base import ContinualModel
+from crwn_avalanche.models.closed_form.base import ClosedFormModel
 from crwn_avalanche.models.contexts.flynet import FlyNet
 from crwn_avalanche.models.guard import Guard
-from crwn_avalanche.models.phases import start_training
+from crwn_avalanche.models.networks.shared import SharedNet, as_continual
+from crwn_avalanche.models.phases import head_of, is_first_task, start_training
 from crwn_avalanche.models.recipe import Recipe
 from crwn_avalanche.models.routing.router import as_router
 from crwn_avalanche.storage.files import check_version
@@ -43,7 +46,8 @@ class CRWNModule(LightningModule):
     A ``fit`` that refuses its input leaves the model as it was.
 
     Args:
-        model: ``FlyNet()`` by default.
+        model: ``FlyNet()`` by default. A plain ``nn.Module`` is trained in place, as a ``SharedNet``. A closed-form
+            model learns its experience in one step, and the recipe is then its adapter's.
         recipe: By default the model's. A dict changes only the keys that it has.
         seed: Decides the order of examples in a ``StreamDataModule``. By default the model's seed.
         threads: CPU threads of each process. Results are the same bit for bit only at the same count.
@@ -59,7 +63,7 @@ class CRWNModule(LightningModule):
 
     def __init__(
         self,
-        model: ContinualModel | dict[str, Any] | None = None,
+        model: nn.Module | dict[str, Any] | None = None,
         *,
         recipe: dict[str, Any] | Recipe | None = None,
         seed: int | None = None,
@@ -72,16 +76,14 @@ class CRWNModule(LightningModule):
         # A checkpoint gives both as dicts: with objects in it, it could not be loaded without unpickling.
         if isinstance(model, dict) and "class" in model:
             model = rebuild_model(upgrade_model(model))
-        model = FlyNet(seed=seed or 0) if model is None else model
-        if not isinstance(model, ContinualModel):
-            given = (
-                f"{model}: check its class and arguments" if isinstance(model, dict) else type(model).__name__
-            )
-            raise CRWNError(f"model must be a ContinualModel, such as FlyNet(), not {given}")
+        model = FlyNet(seed=seed or 0) if model is None else as_continual(model, seed)
         check_int("threads", threads)
         check_choice("scenario", scenario or "task", SCENARIOS)
         if router is not False and model.router is None:
             model.router = as_router(router)
+        # DDP and the Trainer's count of steps need something to optimise, even in a fit without gradients.
+        may_rest = isinstance(model, ClosedFormModel) or model.needs_boundaries
+        self.idle = nn.Parameter(torch.zeros(())) if may_rest else None
         self.model, self.threads, self._scenario = model, threads, scenario
         self.recipe = recipe if isinstance(recipe, Recipe) else _changed(model.default_recipe, recipe or {})
         self.seed = model.seed if seed is None else seed
@@ -92,6 +94,7 @@ class CRWNModule(LightningModule):
         self._fit: Fit | None = None  # the one that is running
         self._bookmark: Bookmark | None = None  # of the latest fit on a stream
         self._steps = 0  # of all fits so far
+        self._first_task = False  # whether the latest fit is on that
         self._rows: dict[int, dict[int, float]] = {}  # of the accuracy matrix, which `fit_stream` measures
 
     @property
@@ -110,6 +113,13 @@ class CRWNModule(LightningModule):
         initial = super().hparams_initial
         initial["recipe"] = dataclasses.asdict(self.recipe)
         return initial
+
+    @property
+    def rests(self) -> bool:
+        """Whether the present fit has nothing for gradients to train. It then takes one step, which changes nothing."""
+        return isinstance(self.model, ClosedFormModel) or (
+            self.idle is not None and not self.model.shared_parameters()
+        )
 
     def forward(self, x: Tensor, task_labels: Tensor | int | None = None) -> Tensor:
         """Return logits ``(batch, classes)`` for a batch, given one task label or one for each input."""
@@ -134,12 +144,17 @@ class CRWNModule(LightningModule):
                 "(return_task_id=True), or use the strategy CRWN(router=True)"
             )
         self._callbacks.prepare(trainer, self.model, self._task)
+        self._first_task = is_first_task(self.model, self.task_labels)
         self._fit.begin(self)
 
     def configure_optimizers(self) -> Any:
-        optimizer = self.recipe.make_optimizer(start_training(self.model, self.task_labels))
+        if self.idle is not None and self.rests:
+            return torch.optim.SGD([self.idle], lr=0)
+        optimizer = self.recipe.make_optimizer(
+            start_training(self.model, self.task_labels), head_of(self.model, self.recipe)
+        )
         skip_gpu_probe(optimizer)
-        first, rate, spent = self.model.task_labels == self.task_labels, self.lr, self.trainer.global_step
+        first, rate, spent = self._first_task, self.lr, self.trainer.global_step
 
         def factor(step: int) -> float:
             """Return the rate's factor, from a rate and a budget that Lightning's finders may yet change."""
@@ -154,6 +169,12 @@ class CRWNModule(LightningModule):
             super().optimizer_step(*args, **kwargs)
 
     def training_step(self, batch: Any, batch_idx: int) -> Tensor:
+        if self.idle is not None and self.rests:
+            # A further epoch must not count the examples again.
+            if isinstance(self.model, ClosedFormModel) and self._stream and not self.trainer.global_step:
+                data = data_of(self._stream._in_training(), self.device)
+                learn_experience(self.model, data, self.recipe, self.seed, self.trainer)
+            return 0 * self.idle
         batch, weight, targets = self._unpack(batch)
         logits = self._features.logits(self.model, batch, task_labels_of(batch)).float()
         if not logits.requires_grad:
@@ -163,7 +184,8 @@ class CRWNModule(LightningModule):
         loss = self.recipe.criterion(logits, targets) * weight
         if (penalty := self.model.penalty(self.task_labels)) is not None:
             loss = loss + penalty
-        if len(self.task_labels) > 1 and self.trainer.world_size > 1:  # DDP waits for a gradient of each
+        # DDP waits for a gradient of each parameter.
+        if (len(self.task_labels) > 1 or isinstance(self.model, SharedNet)) and self.trainer.world_size > 1:
             loss = loss + sum(
                 0 * parameter.sum() for parameter in self.parameters() if parameter.requires_grad
             )
@@ -214,6 +236,8 @@ class CRWNModule(LightningModule):
             "steps": logged_steps(trainer, at_least=self._steps),
             "accuracy": self._rows,
             "extend_tasks": self.extend_tasks,
+            "first_task": self._first_task,
+            "images": vars(self.model.image_digests),
         }
         if self._fit:
             self._fit.has_saved = True
@@ -221,6 +245,8 @@ class CRWNModule(LightningModule):
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         check_version("this Lightning checkpoint", checkpoint["crwn"]["format_version"], FORMAT_VERSION)
         stored, data, model = upgrade_lightning(checkpoint), self._stream, self.model
+        if self.idle is not None:
+            checkpoint["state_dict"].setdefault("idle", self.idle.detach())
         if data and self._fit:
             data._return_to(stored["position"], stored["training"], stored["batches"])
         elif data and data._position is None and stored["position"]:
@@ -233,7 +259,8 @@ class CRWNModule(LightningModule):
             self.extend_tasks |= stored["extend_tasks"]
         for label in set(model.task_labels) - set(stored["tasks"]):
             model._drop_task(label)
-        model.metadata = stored["metadata"]
+        model.metadata, model.image_digests = stored["metadata"], KnownImages(**stored.get("images", {}))
+        self._first_task = stored.get("first_task", stored["tasks"] == stored["training"])
         if model.backbone is not None:
             model.backbone.restore(upgrade_model(checkpoint["hyper_parameters"]["model"])["network"])
         order_tasks(model, stored["tasks"])

@@ -99,9 +99,12 @@ class _PartOfStream(Callback):
         trainer.should_stop = upgrade_lightning(checkpoint)["stopped"]  # a task that ended early is over
 
     def on_fit_start(self, trainer: Any, module: Any) -> None:
-        if self.recipe_decides and module.recipe.steps and not trainer.fast_dev_run:
+        if self.recipe_decides and not trainer.fast_dev_run:
+            recipe = module.recipe.for_task(module._first_task)
+            recipe = recipe.replace(epochs=1) if module.rests else recipe
             tasks = max(len(module._stream.task_labels), len(module._stream.experiences))
-            trainer.fit_loop.epoch_loop.max_steps = module.recipe.steps * tasks
+            trainer.fit_loop.epoch_loop.max_steps = recipe.steps * tasks if recipe.steps else -1
+            trainer.fit_loop.max_epochs = recipe.epochs or -1
 
     def on_train_start(self, trainer: Trainer, module: Any) -> None:
         """Seed dropout and random transforms as a strategy does."""

@@ -156,6 +156,9 @@ class ContinualModel(_RecordsArguments):
         """Return the parameters of the last layer, which train at a recipe's ``head_lr``."""
         return []
 
+    def catch_up(self) -> None:
+        """Finish any learning that was put off until the next prediction."""
+
     def savepoint(self) -> Callable[[], None]:
         """Return a function that takes back what is learned from now on by other means than gradients."""
         return lambda: None

@@ -50,7 +50,7 @@ def take_shapes(module: nn.Module, state_dict: Mapping[str, Tensor], prefix: str
 
 
 def by_nearest_mean(features: Tensor, means: Tensor, otherwise: Tensor) -> Tensor:
-    """Return the cosines with the ``means`` of unit length, of which those of zero are unknown. If all are, ``otherwise``."""
+    """Return the cosines with ``means`` of unit length. Those of zero are unknown; if all are, return ``otherwise``."""
     if not len(means):
         return otherwise
     known = means.abs().sum(1) > 0

@@ -10,6 +10,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from matplotlib.ticker import EngFormatter, MaxNLocator
+from numpy.typing import ArrayLike
 
 from crwn_avalanche.report import style
 
@@ -60,30 +61,40 @@ def draw_matrix(
             axes.text(column, row, text, ha="center", va="center", size=size, color="w" if dark else "k")
 
 
+def spread(seeds: ArrayLike) -> tuple[np.ndarray, np.ndarray]:
+    """Return the mean and the sample deviation of a curve with a row for each seed. One seed gives NaN."""
+    rows = np.atleast_2d(np.array(seeds, dtype=float))
+    return rows.mean(0), rows.std(0, ddof=1) if len(rows) > 1 else np.full(rows.shape[1], np.nan)
+
+
 def curves_figure(
-    curves: Mapping[str, Sequence[float | None]],
+    curves: Mapping[str, Any],
     title: str,
     unit: str,
-    classes_seen: Mapping[str, Sequence[int]] | None = None,
+    positions: Mapping[str, Any] | None = None,
     task_names: Sequence[str] = (),
+    across: str = "task, in the order of learning",
 ) -> Figure:
-    """Plot named series over the number of tasks learned, or over each one's ``classes_seen``. None leaves a gap.
+    """Plot named series over the number of tasks learned, or over each one's ``positions``. None leaves a gap.
 
-    ``task_names`` replace the tasks' numbers if they fit side by side.
+    A series with a row for each seed gets a band. ``task_names`` replace the tasks' numbers if they fit side by side.
     """
-    across = "classes seen" if classes_seen else "task, in the order of learning"
     figure, axes = style.new_axes(4 + style.legend_height(list(curves)), title, across, unit)
-    lines = []
+    lines, ends = [], []
     for number, (name, values) in enumerate(curves.items()):
-        y = np.array(values, dtype=float)
-        x = classes_seen[name][: len(y)] if classes_seen else np.arange(1, len(y) + 1)
+        y, deviation = spread(values)
+        x = positions[name][: len(y)] if positions else np.arange(1, len(y) + 1)
         # With a few series, the first is the widest, so that it shows behind one that equals it.
         width = 3.2 if number == 0 and 1 < len(curves) <= 3 else 1.4
         size = 2.4 + width if np.isfinite(y).sum() <= 40 else 0
         look = style.series_style(number)
         lines += axes.plot(x, y, linewidth=width, markersize=size, **look)
-    last = max(map(max, classes_seen.values())) if classes_seen else max(map(len, curves.values()))
-    axes.set_xlim(0.5, last + max(0.5, 0.02 * last))
+        if np.isfinite(deviation).any():
+            axes.fill_between(x, y - deviation, y + deviation, color=look["color"], alpha=0.18, linewidth=0)
+        ends += [x[0], x[-1]]
+    first, last = min(ends), max(ends)
+    margin = max(0.025 * (last - first), 0.3)
+    axes.set_xlim(first - margin, last + margin)
     axes.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1, steps=[1, 2, 5, 10]))
     if task_names and len(task_names) * (max(map(style.breadth, task_names)) + 1) <= 54:
         names = [style.one_line(name) for name in task_names[:last]]
@@ -121,9 +132,14 @@ def cost_figure(
     if any(point[3] is not None for point in points):
         handles.append(Line2D([], [], linestyle="", marker="o", markersize=9, mfc="none", color=style.GREY))
         names.append("hollow: published")
-    shown = sorted(ticks)[:: math.ceil(len(ticks) / 7)]
+    low, high = min(x for x, _ in places), max(x for x, _ in places)
+    margin = max(
+        0.07 * (high - low), (1.1 - (high - low)) / 2
+    )  # a decade at least, so that a tick is in sight
+    shown = [power for power in sorted(ticks) if low - margin <= power <= high + margin]
+    shown = shown[:: math.ceil(len(shown) / 7) or 1]
     axes.set_xticks(shown, [ticks[power] for power in shown])
-    axes.set_xlim(min(ticks) - 0.2, max(ticks) + 0.2)
+    axes.set_xlim(low - margin, high + margin)
     axes.grid(color=style.FAINT)
     _percent_limits(axes)
     style.legend_below(figure, handles, names)

@@ -154,11 +154,25 @@ def _places(point: np.ndarray, outward: np.ndarray, size: np.ndarray) -> Iterato
 
 
 def render(figure: Figure, kind: str) -> bytes:
-    """Return the figure as ``png`` or ``pdf``, without a date, so that the same figure gives the same bytes."""
+    """Return the figure as ``png`` or ``pdf``, without a date, so that the same figure gives the same bytes.
+
+    A PDF is for a paper, whose caption names it and whose publisher refuses Type 3 fonts. It takes the title off.
+    """
     buffer = io.BytesIO()
-    with _quiet_fonts():
+    with _quiet_fonts(), rc_context({"pdf.fonttype": 42}):
         _settle(figure)
-        figure.savefig(buffer, format=kind, dpi=DPI, metadata={"CreationDate": None} if kind == "pdf" else {})
+        if kind == "pdf":
+            figure.suptitle("").set_visible(False)
+            figure.savefig(
+                buffer,
+                format=kind,
+                dpi=DPI,
+                metadata={"CreationDate": None},
+                bbox_inches="tight",
+                pad_inches=0.02,
+            )
+        else:
+            figure.savefig(buffer, format=kind, dpi=DPI)
     return buffer.getvalue()
 
 

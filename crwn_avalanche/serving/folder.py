@@ -45,6 +45,7 @@ def opened(model: ModelOrFolder, accelerator: str | None = None) -> ContinualMod
     """Return a model, or load a folder's. It moves to ``accelerator`` if that is given."""
     device = None if accelerator is None else device_of(accelerator)
     model = model if isinstance(model, ContinualModel) else load(model)
+    model.catch_up()
     return model if device is None else model.to(device)
 
 

@@ -55,6 +55,9 @@ def load(
             stored, state = read_ckpt(path)
             model = rebuild_model(stored, backbone)
             _fill(model, stored, state, path)
+            model.image_digests = KnownImages(
+                **{key: each.clone() for key, each in stored.get("images", {}).items()}
+            )
         return model.to(device).eval()
     return read_model(Checkpoint(folder), backbone)[0].to(device)
 

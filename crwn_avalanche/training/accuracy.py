@@ -122,6 +122,15 @@ class AccuracyMatrix:
         return None if first is None or second is None else second - first
 
 
+def base_and_novel(accuracies: Sequence[float | None], sizes: Sequence[int]) -> dict[str, float | None]:
+    """Return the accuracy on the first task, that on all examples of the others, and the harmonic mean of the two."""
+    base, *later = accuracies
+    rows = {len(later): {task: value for task, value in enumerate(later) if value is not None}}
+    novel = AccuracyMatrix([*range(len(later))], rows, dict(enumerate(sizes[1:]))).seen_accuracy(len(later))
+    harmonic = None if base is None or novel is None else float(statistics.harmonic_mean([base, novel]))
+    return {"base_accuracy": base, "novel_accuracy": novel, "harmonic_accuracy": harmonic}
+
+
 def mean_of_all(values: Iterable[float | None]) -> float | None:
     """Return the mean, or None if a value is missing: a mean over some tasks would pass for one over all."""
     measured = []

@@ -6,7 +6,8 @@ import statistics
 import pytest
 
 from crwn_avalanche.experiments.compare.comparison import summarize, write_comparison
-from crwn_avalanche.experiments.compare.tables import table_cells, table_notes, write_tables
+from crwn_avalanche.experiments.compare.files import write_tables
+from crwn_avalanche.experiments.compare.tables import table_notes, table_of
 from crwn_avalanche.experiments.run.results import read_results
 from crwn_avalanche.storage.files import write_json
 
@@ -34,8 +35,8 @@ def tabulate(folder, *runs):
     write_comparison(folder, entries)
     rows = summarize(folder)
     write_tables(folder, rows)
-    header, body = table_cells(rows)
-    return {cells[0]: dict(zip(header, cells, strict=True)) for cells in body}, table_notes(rows)
+    table = table_of(rows)
+    return {cells[0]: dict(zip(table.header, cells, strict=True)) for cells in table.body}, table_notes(rows)
 
 
 def read_csv(path):

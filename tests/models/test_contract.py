@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from networks import convolutional
+from networks import Transformer, convolutional
 from torch import nn
 
 from crwn_avalanche import (
@@ -23,6 +23,7 @@ from crwn_avalanche.testing import check_model
 NEEDED = {
     "RanPAC": {"units": 300},
     **{name: {"network": convolutional(2)} for name in ("ModulatedNet", "NetworkBaseline")},
+    **{name: {"backbone": Transformer(2)} for name in ("APER", "SharedNet", "SLCA", "EASE", "CODAPrompt")},
 }
 VARIANTS = [(cls, NEEDED.get(name, {})) for name, cls in registered("model").items()]
 VARIANTS += [(FlyNet, {"encoder": name}) for name in ("local", "pooled", "gaussian")]
@@ -31,7 +32,7 @@ each_model = pytest.mark.parametrize(
     ("cls", "options"),
     VARIANTS,
     ids=[
-        "-".join([cls.__name__, *(str(v) for k, v in more.items() if k != "network")])
+        "-".join([cls.__name__, *(str(v) for k, v in more.items() if k not in ("network", "backbone"))])
         for cls, more in VARIANTS
     ],
 )

@@ -15,6 +15,7 @@ from crwn_avalanche.data.sources import SplitsByTask, read_source
 from crwn_avalanche.data.sources.named import name_of
 from crwn_avalanche.data.splitters import Splitter
 from crwn_avalanche.data.splitters.classes import by_class
+from crwn_avalanche.data.splitters.draws import Draws
 from crwn_avalanche.data.splitters.permutation import permuted
 from crwn_avalanche.data.splitters.rotation import angles_of, rotated
 
@@ -28,6 +29,15 @@ def SplitClasses(
     class_order: Sequence[int | str] | None = None,
     order_seed: int | str | None = None,
     first_task: int | None = None,
+    increment: int | None = None,
+    train_per_class: int | None = None,
+    test_per_class: int | None = None,
+    shots: int | None = None,
+    imbalance: float | None = None,
+    shuffle_ranks: bool = False,
+    blurry: float | None = None,
+    disjoint: float = 0.5,
+    draw_seed: int | str = "seed",
     return_task_id: bool | None = None,
     options: Options,
 ) -> Benchmark:
@@ -41,6 +51,17 @@ def SplitClasses(
         order_seed: In place of that, ``numpy.random.RandomState(order_seed).permutation``. The word ``seed``
             stands for ``seed``, so that runs with several seeds average over orders.
         first_task: How many classes the first task has. The others share the rest.
+        increment: How many classes each of the others has, in place of ``n_experiences``.
+        train_per_class: Keep at most so many training examples of each class, drawn at random.
+        test_per_class: The same for the test examples, which are the same for every seed.
+        shots: Few-shot: each class after the first task keeps so many training examples.
+        imbalance: Long-tailed: the training examples fall exponentially along the class order, down to this share
+            of the largest class. The test examples all stay.
+        shuffle_ranks: Let them fall along another, random order.
+        blurry: Blurry: the tasks get random numbers of classes, and this share of the training examples of the
+            classes that are not disjoint moves to other tasks. The scenario is then ``class``.
+        disjoint: The share of the classes that lie in one task each.
+        draw_seed: Decides these draws. By default the word ``seed``, as for ``order_seed``.
         return_task_id: By default, tasks have labels unless the scenario is ``class`` or ``domain``.
 
     Examples:
@@ -49,6 +70,20 @@ def SplitClasses(
         >>> [experience.classes_in_this_experience for experience in benchmark.train_stream]
         [[1, 3], [0, 2]]
     """
+    draws = Draws(
+        train_per_class=train_per_class,
+        test_per_class=test_per_class,
+        shots=shots,
+        imbalance=imbalance,
+        shuffle_ranks=shuffle_ranks,
+        blurry=blurry,
+        disjoint=disjoint,
+        draw_seed=draw_seed,
+    )
+    if blurry is not None:
+        if options.scenario not in (None, "class"):
+            raise CRWNError(f"a blurry stream has the scenario class, not {options.scenario}")
+        options = dataclasses.replace(options, scenario="class")
     if return_task_id and options.scenario in ("class", "domain"):
         raise CRWNError(
             f"the scenario {options.scenario} has no task labels, but return_task_id asks for them"
@@ -59,15 +94,19 @@ def SplitClasses(
         "class_order": class_order,
         "order_seed": order_seed,
         "first_task": first_task,
+        "increment": increment,
     }
     if len(tasks) == 1:
-        if n_experiences is None:
-            raise CRWNError("n_experiences is missing: say into how many tasks the classes are split")
-        splitter = partial(by_class, n_experiences=n_experiences, named=3, **ordering)
-    elif not _is_split_into(n_experiences, tasks) or any(value is not None for value in ordering.values()):
+        splitter = partial(by_class, n_experiences=n_experiences, named=3, draws=draws, **ordering)
+    elif (
+        not _is_split_into(n_experiences, tasks)
+        or any(value is not None for value in ordering.values())
+        or draws != Draws()
+    ):
         raise CRWNError(
             f"{source} already has the tasks {list(tasks)}. To use them, leave out n_experiences, "
-            f"{', '.join(ordering)}; to split one of them by class, choose it with task_order."
+            f"{', '.join(ordering)} and the keys that draw examples; "
+            "to split one of them by class, choose it with task_order."
         )
     # Files are decoded when their task is first used, so that training starts at once.
     lazy = isinstance(source, Path | str)

@@ -95,7 +95,10 @@ def _outline(benchmark: Any, stream: Any) -> _Outline:
 def _tasks(benchmark: Any, stream: Any) -> list[tuple[int, frozenset[int]]]:
     """Return each task's label and classes. Where there are labels, experiences that share one are one task."""
     if isinstance(benchmark, Benchmark):
-        parts = list(zip(benchmark.data.labels, classes_of(benchmark.data.train), strict=True))
+        data = benchmark.data  # a blurry stream's classes belong to the tasks that test them
+        parts = list(
+            zip(data.labels, classes_of(data.train if data.class_order is None else data.test), strict=True)
+        )
     else:
         parts = [(t, frozenset(classes)) for part in stream for t, classes in classes_by_task(part).items()]
     joined: dict[int, frozenset[int]] = {}

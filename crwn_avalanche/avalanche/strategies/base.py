@@ -412,7 +412,10 @@ class ContinualStrategy(SupervisedTemplate):
             self._before_training_exp(**kwargs)
             if online is not None and online.piece.positions:
                 name_learned(self.evaluator, online.piece.positions[-1])
-            self._train_exp(experience, **kwargs)
+            if method is None or self._updates.parameters:
+                self._train_exp(experience, **kwargs)
+            else:
+                finish_training(self.model, self.training_labels)
             if method is not None:
                 method.leave_experience(data_of(experience, self.device))
                 evaluate_at_end(self, changed=True)

@@ -26,6 +26,7 @@ class ClosedForm(ContinualStrategy):
     A model with ``adapt`` first trains its adapter on the first experience, by the recipe.
     Training ignores task labels, and new classes may come at any time. During training, metrics see the
     predictions of the read-out from before the experience. Several processes each encode a share of every batch.
+    On an online stream, the model solves only when it is asked to predict.
     """
 
     default_model = ClosedFormNet
@@ -62,7 +63,8 @@ class ClosedForm(ContinualStrategy):
     def check_model_and_optimizer(self, **kwargs: Any) -> None:
         if self.train_steps or self.train_epochs != 1:
             raise CRWNError(
-                "ClosedForm takes one pass over the data: leave epochs at 1, and give no steps. They are for a model with `adapt`."
+                "ClosedForm takes one pass over the data: leave epochs at 1, and give no steps. "
+                "They are for a model with `adapt`."
             )
         for label in self.training_labels:
             self.model.add_task(label)
@@ -70,7 +72,12 @@ class ClosedForm(ContinualStrategy):
     @torch.no_grad()
     def training_epoch(self, **kwargs: Any) -> None:
         """Learn the experience in one pass. Plugins hear of no backward pass and no step, since there is none."""
-        self.model.learn_batches(self._encoded_batches(**kwargs))
+        if (online := self.online_task) is None:
+            self.model.learn_batches(self._encoded_batches(**kwargs))
+            return
+        self.model.put_off(self._encoded_batches(**kwargs))
+        if online.ends:
+            self.model.catch_up()
 
     def _encoded_batches(self, **kwargs: Any) -> Iterator[Batch]:
         """Yield each batch's features, labels and digests once the plugins have seen it."""
@@ -82,7 +89,7 @@ class ClosedForm(ContinualStrategy):
             self._before_forward(**kwargs)
             with self.fabric.autocast():
                 features = self._encoded()
-                self.mb_output = self._widened(self.model.classify(features, None).float())
+                self.mb_output = self._widened(self.model.logits_so_far(features).float())
             self._after_forward(**kwargs)
             self.loss = self.criterion()
             self._after_training_iteration(**kwargs)

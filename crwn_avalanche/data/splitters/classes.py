@@ -9,24 +9,68 @@ import numpy as np
 from crwn_avalanche._utils.errors import CRWNError, check_choice, check_int
 from crwn_avalanche.data.images import plain_name
 from crwn_avalanche.data.splitters import Base, NamedTask
+from crwn_avalanche.data.splitters.draws import Draws
 
 
 def by_class(
     base: Base,
-    n_experiences: int,
+    n_experiences: int | None,
     class_order: Sequence[int | str] | None = None,
     order_seed: int | str | None = None,
     first_task: int | None = None,
     named: int | None = None,
+    increment: int | None = None,
+    draws: Draws | None = None,
 ) -> Iterable[NamedTask]:
     """Split by class. A task is called after its classes, or after the first ``named`` of them."""
-    check_int("n_experiences", n_experiences)
-    base.class_order = _order(base, class_order, order_seed)
-    for group in _groups(np.array(base.class_order), n_experiences, first_task):
+    draws, base.class_order = draws or Draws(), _order(base, class_order, order_seed)
+    count = _count_tasks(len(base.class_order), n_experiences, first_task, increment)
+    if draws.blurry is None:
+        groups = _groups(np.array(base.class_order), count, first_task)
+    elif first_task is None and increment is None:
+        groups, blurry = draws.blurry_groups(base, count)
+    else:
+        raise CRWNError(
+            "the tasks of a blurry stream have random sizes: give n_experiences, and no first_task or increment"
+        )
+    kept, homes = draws.thinned(base, groups), np.zeros(len(base.class_names), int)
+    for task, group in enumerate(groups):
+        homes[group] = task
+    places = {split: homes[subset.labels] for split, subset in kept.items()}
+    if draws.blurry is not None:  # a class is tested with the task where it is at home
+        places["train"] = draws.moved(base, places["train"], np.isin(kept["train"].labels, blurry), count)
+        base.class_order = np.concatenate(groups).tolist()
+    for task, group in enumerate(groups):
         names = [base.class_names[number] for number in group[:named]]
         more = f" and {len(group) - len(names)} more" if len(group) > len(names) else ""
-        splits = {split: subset.only(np.isin(subset.labels, group)) for split, subset in base.splits.items()}
-        yield ", ".join(names) + more, splits
+        yield (
+            ", ".join(names) + more,
+            {split: subset.only(places[split] == task) for split, subset in kept.items()},
+        )
+
+
+def _count_tasks(
+    classes: int, n_experiences: int | None, first_task: int | None, increment: int | None
+) -> int:
+    if first_task is not None:
+        check_int("first_task", first_task)
+        if first_task > classes:
+            raise CRWNError(f"first_task is {first_task} classes, but the data has only {classes}")
+    if increment is None:
+        if n_experiences is None:
+            raise CRWNError("n_experiences is missing: say into how many tasks the classes are split")
+        check_int("n_experiences", n_experiences)
+        return n_experiences
+    if n_experiences is not None:
+        raise CRWNError("n_experiences and increment were both given: choose one of them")
+    check_int("increment", increment)
+    first = first_task or increment
+    if classes <= first or (classes - first) % increment:
+        raise CRWNError(
+            f"the {classes} classes do not divide into a first task of {first} and later ones of {increment}. "
+            "Choose other sizes, or give n_experiences for tasks that are nearly equal."
+        )
+    return 1 + (classes - first) // increment
 
 
 def _order(base: Base, given: Any, seed: Any) -> list[int]:
@@ -63,7 +107,6 @@ def _groups(order: np.ndarray, n_experiences: int, first_task: int | None) -> li
         raise CRWNError(f"n_experiences is {n_experiences}, but there are only {len(order)} classes")
     if first_task is None:
         return np.array_split(order, n_experiences)
-    check_int("first_task", first_task)
     left, later = len(order) - first_task, n_experiences - 1
     if left < later or (left and not later):
         raise CRWNError(

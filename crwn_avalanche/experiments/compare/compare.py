@@ -12,9 +12,11 @@ from pathlib import Path
 from typing import Any
 
 from crwn_avalanche._utils.errors import CRWNError
+from crwn_avalanche._utils.text import printable
 from crwn_avalanche.experiments.compare import tables
 from crwn_avalanche.experiments.compare.comparison import Method, summarize
 from crwn_avalanche.experiments.compare.entries import Entries
+from crwn_avalanche.experiments.compare.files import TABLES, write_tables
 from crwn_avalanche.experiments.config.config import Config, write_config
 from crwn_avalanche.experiments.config.sections import complete
 from crwn_avalanche.experiments.jobs.pool import Job, Pool, takes_any_device
@@ -33,17 +35,19 @@ def compare(
     pool: Pool,
     overwrite: bool = False,
     search: dict[str, Any] | None = None,
+    columns: Sequence[str] | None = None,
 ) -> bool:
     """Run what is not complete yet, write the table of all that the folder holds, and return whether none failed.
 
     Args:
         search: To tune each method first, the ``trials``, ``tasks`` and ``prune`` of its ``Tuning``.
+        columns: The measures that the table shows.
     """
     with locked(folder):
         entries = Entries(folder)
         if not entries.runs:
             check_free(folder)
-        own_outputs(folder, tables.TABLES)
+        own_outputs(folder, TABLES)
         # This writes the list of our outputs, without which any later table would count as ours.
         write_outputs(folder, {})
         for method in methods:
@@ -61,7 +65,7 @@ def compare(
         except OtherExperiment:  # no failure of a run: the results stay as they are
             entries.forget_unstarted()
             raise
-        _show(folder)
+        _show(folder, columns)
     return not entries.failed
 
 
@@ -217,11 +221,12 @@ def _in_own_process(config: Config, folder: Path, mode: str) -> None:
         raise CRWNError((messages.strip().splitlines() or [f"exit status {child.returncode}"])[-1])
 
 
-def _show(folder: Path) -> None:
+def _show(folder: Path, columns: Sequence[str] | None) -> None:
     rows = summarize(folder)
-    tables.write_tables(folder, rows)
-    header, body = tables.table_cells(rows)
-    print_table([title.replace(" ", "\n", 1) for title in header], body, 1 + ("data" in header))
+    write_tables(folder, rows, columns)
+    table = tables.table_of(rows, columns)
+    titles = [printable(title).replace(" ", "\n", 1) for title in table.header]
+    print_table(titles, table.body, sum(column.is_text for column in table.columns))
     say(*tables.table_notes(rows), *tables.legend(rows))
     quoted = shlex.quote(str(folder))
     say(f"Tables: {folder / 'table'}.csv, .md, .tex, and seeds.csv. Curves: tensorboard --logdir {quoted}")

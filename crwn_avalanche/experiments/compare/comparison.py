@@ -99,6 +99,17 @@ class Row:
         )
 
 
+def by_protocol(rows: list[Row]) -> dict[str, list[Row]]:
+    """Group the rows by their protocol, or under ``""``. Within a group, their names no longer say it."""
+    groups: dict[str, list[Row]] = {}
+    for row in rows:
+        swept = dict(row.swept)
+        protocol = swept.pop("protocol", "")
+        name = row.name.replace(_suffix({"protocol": protocol}), "") if protocol else row.name
+        groups.setdefault(protocol, []).append(dataclasses.replace(row, name=name, swept=swept))
+    return groups
+
+
 def read_comparison(folder: Path) -> list[dict[str, Any]]:
     with unless_damaged(path := folder / "comparison.json"):
         entries = list(read_json(path, FORMAT_VERSION)["runs"])

@@ -37,11 +37,14 @@ def _budget(run: Mapping[str, Any]) -> str:
         return ""
     if (budget := run["budget"]) is None:
         return "one pass, in closed form"
+    if "anytime_curve" in run:
+        return f"online, {counted(budget['epochs'], 'step')} on each batch of {budget['batch_size']}"
     length = counted(budget["epochs"], "epoch") if budget["epochs"] else counted(budget["steps"], "step")
     first = [
         counted(budget[key], unit) for unit in ("epoch", "step") if (key := f"first_task_{unit}s") in budget
     ]
-    return f"{length} a task{''.join(f' ({each} for the first)' for each in first)}, in batches of {budget['batch_size']}"
+    other = f" ({first[0]} for the first)" if first else ""
+    return f"{length} a task{other}, in batches of {budget['batch_size']}"
 
 
 # What must be alike for a fair comparison, and how to say it from a run's results.
@@ -73,6 +76,9 @@ def caption(rows: list[Row]) -> str:
         aspect: set(_rows_by(aspect, rows)) for aspect in ASPECTS
     }
     said = {aspect: texts.pop() for aspect, texts in shared.items() if len(texts) == 1 and "" not in texts}
+    if any(row.swept.get("protocol") for row in rows) and "data" not in said:
+        names = {row.runs[0]["data"]["name"] for row in rows if row.runs}
+        said = ({"data": names.pop()} if len(names) == 1 else {}) | said
     if len(tunings := _by_tuning(rows)) == 1 and _UNTUNED not in tunings:
         said["tuning"] = f"{next(iter(tunings))} for each method, on validation data"
     return " ".join(

@@ -1,35 +1,114 @@
-"""Formatting a comparison's table for the terminal, HTML, Markdown, LaTeX and CSV."""
+"""A comparison's table: a row for each method, and a group of columns for each protocol."""
 
 import statistics
-from pathlib import Path
-from typing import Any
+from collections.abc import Sequence
 
-from crwn_avalanche._utils.text import (
-    MISSING,
-    amount,
-    csv_bytes,
-    latex_safe,
-    markdown_safe,
-    markdown_table,
-    percent,
-)
+from crwn_avalanche._utils.text import MISSING, amount, percent
 from crwn_avalanche.experiments.compare import conditions
-from crwn_avalanche.experiments.compare.comparison import Row, data_labels
-from crwn_avalanche.experiments.run.outputs import write_outputs
+from crwn_avalanche.experiments.compare.comparison import Row, by_protocol, data_labels
+from crwn_avalanche.experiments.compare.layout import Column, Table
+from crwn_avalanche.experiments.config.measures import OF_PROTOCOLS, TITLES
 from crwn_avalanche.experiments.tune.search import settings
 
-TABLES = ("table.csv", "table.md", "table.tex", "seeds.csv")
-_COSTS = {
-    "parameters_per_task": "parameters a task",
-    "bytes_per_task": "bytes a task",
-    "shared_bytes": "shared bytes",
+_COSTS = ("parameters_per_task", "bytes_per_task", "shared_bytes")
+_MEANINGS = {
+    "harmonic_accuracy": "Base is the first task's classes, novel all others, and harmonic their harmonic mean.",
+    "tail_accuracy": "Frequent and rare are the thirds of the classes with the most and the fewest training examples.",
+    "anytime_accuracy": "Anytime is the mean accuracy on the classes seen so far, over the evaluations of the stream.",
 }
-# The keys of results.json that the CSV files give.
-_MEASURES = (
-    *("final_accuracy", "average_incremental_accuracy", "mean_accuracy", "learning_accuracy"),
-    *("max_forgetting", "forgetting", "backward_transfer", "forward_transfer"),
-    *("memory_bytes", *_COSTS, "train_seconds", "encode_seconds"),
-)
+
+
+def table_of(rows: list[Row], keys: Sequence[str] | None = None) -> Table:
+    """Return the table, without the columns that would be empty throughout.
+
+    Args:
+        keys: The measures to show. By default those of each protocol, or without protocols all that say something.
+    """
+    groups = by_protocol(rows)
+    if set(groups) <= {""}:
+        names, measures = _names(rows), _columns(rows, keys)
+    else:
+        methods = {row.name: row for own in groups.values() for row in own}
+        names, measures = _names([*methods.values()], with_data=False), []
+        for protocol, own in groups.items():
+            found = {row.name: row for row in own}
+            usual = next((run["measures"] for row in own for run in row.runs if run.get("measures")), None)
+            usual = usual or ["final_accuracy", "average_incremental_accuracy", *OF_PROTOCOLS]
+            for column in _columns([found.get(name, Row(name)) for name in methods], keys or usual):
+                column.group = protocol or "no protocol"
+                measures.append(column)
+    return Table([names[0], *(each for each in (*names[1:], *measures) if set(each.cells) - {MISSING})])
+
+
+def _names(rows: list[Row], with_data: bool = True) -> list[Column]:
+    mixed = with_data and conditions.has_mixed_data(rows)
+    return [
+        Column("run", [row.method for row in rows], is_text=True),
+        Column("data", [label or MISSING for label in data_labels(rows)] if mixed else [], is_text=True),
+        *(
+            Column(swept_title(key), [row.swept.get(key, MISSING) for row in rows])
+            for key in swept_keys(rows)
+        ),
+    ]
+
+
+def _columns(rows: list[Row], keys: Sequence[str] | None) -> list[Column]:
+    if keys is not None:
+        chosen = (_by_session(rows) if key == "seen_accuracy" else [_measure(rows, key)] for key in keys)
+        return [column for some in chosen for column in some]
+    # Where no method stores anything for a task, memory says it all, and without the backbone's bytes.
+    by_task = any(row.mean("bytes_per_task") or not row.mean("memory_bytes") for row in rows if row.runs)
+    left_out = {"final_accuracy", "forgetting", "encode_seconds", *(() if by_task else _COSTS)}
+    left_out |= set() if _tasks_differ_in_size(rows) else {"mean_accuracy"}
+    return [
+        _measure(rows, "final_accuracy"),
+        Column(
+            "seeds", [f"{len(r.runs)}" + (f" ({len(r.errors)} failed)" if r.errors else "") for r in rows]
+        ),
+        Column("from best", [percent(*pair) for pair in from_best(rows)]),
+        Column("published %", [percent(published(row), published(row, "_deviation")) for row in rows]),
+        *(_measure(rows, key) for key in TITLES if key not in left_out),
+        Column("tuned to", [tuned_to(row) or MISSING for row in rows]),
+    ]
+
+
+def _measure(rows: list[Row], key: str, title: str = "") -> Column:
+    means = [row.mean(key) for row in rows]
+    if key.endswith("_seconds"):
+        return Column(TITLES[key], [MISSING if mean is None else f"{mean:,.1f}" for mean in means])
+    if key.endswith(("_bytes", "_per_task")):
+        return Column(TITLES[key], [*map(amount, means)])
+    cells = [
+        "failed"
+        if row.errors and not row.runs and key == "final_accuracy"
+        else percent(mean, row.deviation(key))
+        for row, mean in zip(rows, means, strict=True)
+    ]
+    # Ranked as printed. An upper bound does not compete, and neither do runs on different data.
+    sign, comparable = -1 if "forgetting" in key else 1, not conditions.has_mixed_data(rows)
+    merits = [
+        sign * float(percent(mean))
+        if comparable and mean is not None and not row.runs[0].get("upper_bound")
+        else None
+        for row, mean in zip(rows, means, strict=True)
+    ]
+    return Column(title or TITLES[key], cells, merits)
+
+
+def _by_session(rows: list[Row]) -> list[Column]:
+    """Return a column for the accuracy after each task."""
+    spread = [
+        Row(
+            row.name,
+            [
+                run | {f"after {n}": value for n, value in enumerate(run["seen_accuracy"], 1)}
+                for run in row.runs
+            ],
+        )
+        for row in rows
+    ]
+    count = max((len(run["seen_accuracy"]) for row in rows for run in row.runs), default=0)
+    return [_measure(spread, f"after {number}", f"after {number}") for number in range(1, count + 1)]
 
 
 def from_best(rows: list[Row]) -> list[tuple[float | None, float | None]]:
@@ -49,7 +128,23 @@ def from_best(rows: list[Row]) -> list[tuple[float | None, float | None]]:
 
 
 def table_notes(rows: list[Row]) -> list[str]:
-    return [note for note in (conditions.caption(rows), *conditions.cautions(rows)) if note]
+    return [note for note in (conditions.caption(rows), *cautions(rows)) if note]
+
+
+def cautions(rows: list[Row]) -> list[str]:
+    """Return what makes the table unfair or incomplete within a protocol, with its name unless it holds in all."""
+    groups, found = by_protocol(rows), dict[str, list[str]]()
+    for protocol, own in groups.items():
+        for sentence in conditions.cautions(own):
+            found.setdefault(sentence, []).append(protocol or "no protocol")
+        if protocol and len({tuple(sorted(row.by_seed("seed"))) for row in own if row.runs}) > 1:
+            seeds = "; ".join(
+                f"{', '.join(map(str, row.by_seed('seed')))} ({row.name})" for row in own if row.runs
+            )
+            found.setdefault(f"These runs differ in their seeds: {seeds}.", []).append(protocol)
+    return [
+        text if len(names) == len(groups) else f"{', '.join(names)}: {text}" for text, names in found.items()
+    ]
 
 
 def legend(rows: list[Row]) -> list[str]:
@@ -57,6 +152,9 @@ def legend(rows: list[Row]) -> list[str]:
     sentences = []
     if any(len(row.runs) > 1 for row in rows):
         sentences.append("± is the sample deviation over seeds.")
+    if any(by_protocol(rows)):
+        shown = (text for key, text in _MEANINGS.items() if any(row.mean(key) is not None for row in rows))
+        return list(filter(None, [" ".join([*sentences, *shown])]))
     if _tasks_differ_in_size(rows):
         sentences.append(
             "Final and average incremental accuracy are over all test examples; the mean of tasks is not "
@@ -89,110 +187,18 @@ def _tasks_differ_in_size(rows: list[Row]) -> bool:
     return any(percent(row.mean("final_accuracy")) != percent(row.mean("mean_accuracy")) for row in rows)
 
 
-def table_cells(rows: list[Row]) -> tuple[list[str], list[list[str]]]:
-    """Return the header and the body, without the columns that would be empty throughout."""
-
-    def spread(key: str) -> list[str]:
-        return [percent(row.mean(key), row.deviation(key)) for row in rows]
-
-    def points(key: str) -> list[str]:
-        return [percent(row.mean(key)) for row in rows]
-
-    # Where no method stores anything for a task, memory says it all, and without the backbone's bytes.
-    by_task = any(row.mean("bytes_per_task") or not row.mean("memory_bytes") for row in rows if row.runs)
-    columns = {
-        "run": [row.method for row in rows],
-        "data": [label or MISSING for label in data_labels(rows)] if conditions.has_mixed_data(rows) else [],
-        **{_title(key): [row.swept.get(key, MISSING) for row in rows] for key in _swept_keys(rows)},
-        "final %": [
-            cell if r.runs else "failed" for r, cell in zip(rows, spread("final_accuracy"), strict=True)
-        ],
-        "seeds": [f"{len(r.runs)}" + (f" ({len(r.errors)} failed)" if r.errors else "") for r in rows],
-        "from best": [percent(*pair) for pair in from_best(rows)],
-        "published %": [percent(_published(row), _published(row, "_deviation")) for row in rows],
-        "average incremental %": spread("average_incremental_accuracy"),
-        "mean of tasks %": spread("mean_accuracy") if _tasks_differ_in_size(rows) else [],
-        "learning %": points("learning_accuracy"),
-        "max forgetting": points("max_forgetting"),
-        "backward transfer": points("backward_transfer"),
-        "forward transfer": points("forward_transfer"),
-        "memory bytes": [amount(row.mean("memory_bytes")) for row in rows],
-        **{title: [amount(row.mean(key)) for row in rows] for key, title in _COSTS.items() if by_task},
-        "training s": [MISSING if (s := row.mean("train_seconds")) is None else f"{s:,.1f}" for row in rows],
-        "tuned to": [_tuned_to(row) or MISSING for row in rows],
-    }
-    shown = {title: cells for title, cells in columns.items() if title == "run" or set(cells) - {MISSING}}
-    return list(shown), [list(cells) for cells in zip(*shown.values(), strict=True)]
-
-
-def write_tables(folder: Path, rows: list[Row]) -> None:
-    (header, body), notes = table_cells(rows), [*table_notes(rows), *legend(rows)]
-    texts = 1 + ("data" in header)
-    numbers = len(header) - texts
-
-    markdown = "\n\n".join([markdown_table(header, body, texts), *map(markdown_safe, notes)]) + "\n"
-
-    first, *rest = (" & ".join(map(latex_safe, cells)) + r" \\" for cells in (header, *body))
-    below = [rf"\multicolumn{{{len(header)}}}{{p{{\linewidth}}}}{{{latex_safe(note)}}} \\" for note in notes]
-    start = rf"\begin{{tabular}}{{{'l' * texts}{'r' * numbers}}}"
-    latex = "\n".join([start, r"\hline", first, r"\hline", *rest, r"\hline", *below, r"\end{tabular}", ""])
-
-    contents = csv_bytes(_means(rows)), markdown.encode(), latex.encode(), csv_bytes(_seeds(rows))
-    write_outputs(folder, dict(zip(TABLES, contents, strict=True)))
-
-
-def _swept_keys(rows: list[Row]) -> list[str]:
+def swept_keys(rows: list[Row]) -> list[str]:
     return list(dict.fromkeys(key for row in rows for key in row.swept))
 
 
-def _title(key: str) -> str:
+def swept_title(key: str) -> str:
     """Return the title of a swept key's column, which must differ from those of the other columns."""
     return f"{key} (swept)" if key in ("data", "published", *conditions.ASPECTS) else key
 
 
-def _tuned_to(row: Row) -> str:
+def tuned_to(row: Row) -> str:
     return "" if row.tuning is None else settings(row.tuning["values"]) or "nothing to tune"
 
 
-def _choices(rows: list[Row]) -> dict[str, list[Any]]:
-    """Return the columns that a sweep or a search adds to the CSV files."""
-    columns: dict[str, list[Any]] = {
-        _title(key): [row.swept.get(key) for row in rows] for key in _swept_keys(rows)
-    }
-    if any(row.tuning for row in rows):
-        columns["trials"] = [row.tuning and row.tuning["trials"] for row in rows]
-        columns["tuned_to"] = [_tuned_to(row) for row in rows]
-    return columns
-
-
-def _published(row: Row, suffix: str = "") -> float | None:
+def published(row: Row, suffix: str = "") -> float | None:
     return (figure := row.mean(f"published{suffix}")) and round(figure / 100, 6)
-
-
-def _means(rows: list[Row]) -> list[list[Any]]:
-    gaps = from_best(rows)
-    columns: dict[str, list[Any]] = {
-        "run": [row.name for row in rows],
-        "data": data_labels(rows),
-        "seeds": [len(row.runs) for row in rows],
-        **{key: [row.mean(key) for row in rows] for key in _MEASURES},
-        "final_deviation": [row.deviation("final_accuracy") for row in rows],
-        "deviation": [row.deviation("mean_accuracy") for row in rows],
-        "from_best": [gap for gap, _ in gaps],
-        "from_best_deviation": [deviation for _, deviation in gaps],
-        "published": [_published(row) for row in rows],
-        "failed": ["; ".join(row.errors) for row in rows],
-        **{aspect: [conditions.described(row.runs, aspect) for row in rows] for aspect in conditions.ASPECTS},
-        **_choices(rows),
-    }
-    return [list(columns), *map(list, zip(*columns.values(), strict=True))]
-
-
-def _seeds(rows: list[Row]) -> list[list[Any]]:
-    keys, choices = ("seed", *_MEASURES), _choices(rows)
-    lines: list[list[Any]] = [["run", "data", *keys, *conditions.ASPECTS, *choices]]
-    for row, data, *chosen in zip(rows, data_labels(rows), *choices.values(), strict=True):
-        for run in row.runs:
-            aspects = (describe(run) for describe in conditions.ASPECTS.values())
-            lines.append([row.name, data, *map(run.get, keys), *aspects, *chosen])
-    return lines

@@ -11,6 +11,7 @@ from typing import Any
 from crwn_avalanche._utils.errors import CRWNError, check_choice, check_int, suggest
 from crwn_avalanche._utils.paths import user_path
 from crwn_avalanche.experiments.config.arguments import Flag, Location, checked
+from crwn_avalanche.experiments.config.measures import MEASURES
 from crwn_avalanche.experiments.config.overrides import (
     SCENARIOS,
     SECTIONS,
@@ -19,6 +20,7 @@ from crwn_avalanche.experiments.config.overrides import (
     override,
     rivals_of,
 )
+from crwn_avalanche.experiments.config.protocol import apply_protocol, read_protocol
 from crwn_avalanche.experiments.config.signatures import parameters_of
 from crwn_avalanche.experiments.config.space import read_space
 from crwn_avalanche.experiments.config.yaml_file import dump_yaml, read_yaml
@@ -58,6 +60,10 @@ class Config:
     data_root: Path | str | None = None
     tasks: int | None = None
     evaluate: str = "seen"
+    online: bool = False
+    evaluate_every: int = 1000
+    protocol_name: str | None = None
+    measures: list[str] | None = None
     split: str = "test"
     scenario: str | None = None
     strategy: dict[str, Any] = dataclasses.field(default_factory=dict)
@@ -82,12 +88,14 @@ class Config:
         if not self.name.strip():
             raise CRWNError("name must not be empty")
         check_int("seed", self.seed, 0, maximum=2**64 - 1)
-        for name in ("tasks", "num_nodes", "threads", "devices"):
+        for name in ("tasks", "num_nodes", "threads", "devices", "evaluate_every"):
             if isinstance(getattr(self, name), int):
                 check_int(name, getattr(self, name), maximum=2**31 - 1)
         check_choice("evaluate", self.evaluate, ("all", "seen", "current", "final"))
         if self.scenario is not None:
             check_choice("scenario", self.scenario, SCENARIOS)
+        for measure in self.measures or ():
+            check_choice("each of measures", measure, MEASURES)
         check_choice("split", self.split, ("test", "valid"))
         check_choice("parallel", self.parallel, ("auto", "task", "data"))
         read_space(self.search)
@@ -140,14 +148,26 @@ def read_config(path: Path, overrides: Mapping[str, str] | None = None) -> Confi
     for section in SECTIONS:
         given = values.get(section)
         values[section] = {"name": given} if isinstance(given, str) else {} if given is None else given
-    leftovers = leftover_keys(values, overrides := overrides or {})
+    folder, overrides = (
+        Path.cwd() if path.is_relative_to(SHIPPED) else path.absolute().parent,
+        dict(overrides or {}),
+    )
+    start = Path.cwd() if "protocol" in overrides else folder
+    if (protocol := overrides.pop("protocol", values.pop("protocol", None))) is not None:
+        apply_protocol(values, read_protocol(str(protocol), start))
+    leftovers = leftover_keys(values, overrides)
     for key, text in overrides.items():
         override(values, key, Flag(text))
     lift_scenario(values)
     if key := next((key for key in _MISPLACED if key in values), ""):
         raise CRWNError(f"unknown key {key}. Did you mean '{_MISPLACED[key]}'?")
-    folder = Path.cwd() if path.is_relative_to(SHIPPED) else path.absolute().parent
-    return Config(**checked(values, KEYS, "", folder), folder=folder, leftovers=leftovers)
+    config = Config(**checked(values, KEYS, "", folder), folder=folder, leftovers=leftovers)
+    if protocol is not None and config.data.get("name") != "SplitClasses":
+        raise CRWNError(
+            f"the protocol {config.protocol_name} splits a data set by class, but the data of {config.name} is "
+            f"{config.data.get('name', 'RotationMNIST')}: add --data SplitClasses --data.source PATH"
+        )
+    return config
 
 
 def read_stored_config(folder: Path) -> Config:

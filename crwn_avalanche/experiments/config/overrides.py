@@ -11,7 +11,12 @@ from crwn_avalanche.experiments.config.yaml_file import parse_yaml
 SECTIONS = ("strategy", "model", "data", "recipe")
 SCENARIOS = ("task", "domain", "class")
 # Two ways to say one thing: a flag for either replaces what the file says.
-_RIVALS = (("recipe.steps", "recipe.epochs"), ("data.class_order", "data.order_seed"))
+_RIVALS = (
+    ("recipe.steps", "recipe.epochs"),
+    ("recipe.first_task_steps", "recipe.first_task_epochs"),
+    ("data.class_order", "data.order_seed"),
+    ("data.n_experiences", "data.increment"),
+)
 
 
 def rivals_of(key: str) -> tuple[str, ...]:

@@ -2,7 +2,7 @@
 
 import contextlib
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -12,8 +12,8 @@ from crwn_avalanche import analysis
 from crwn_avalanche._utils.errors import NotApplicable
 from crwn_avalanche._utils.text import counted, matrix_rows
 from crwn_avalanche.experiments.compare import conditions
-from crwn_avalanche.experiments.compare.comparison import Row, summarize
-from crwn_avalanche.experiments.compare.tables import legend, table_cells
+from crwn_avalanche.experiments.compare.comparison import Row, by_protocol, summarize
+from crwn_avalanche.experiments.compare.tables import cautions, legend, table_of
 from crwn_avalanche.experiments.pages import confusion
 from crwn_avalanche.experiments.pages.gallery import Gallery, Page, Section
 from crwn_avalanche.experiments.pages.run import (
@@ -30,29 +30,36 @@ from crwn_avalanche.report import geometry
 _JOINS_NAMED = 8
 
 
-def comparison_page(folder: Path, files: dict[str, bytes]) -> Page:
+def comparison_page(folder: Path, files: dict[str, bytes], columns: Sequence[str] | None = None) -> Page:
     rows = summarize(folder)
-    header, body = table_cells(rows)
     finished = [row for row in rows if row.runs]
     runs = counted(sum(len(row.runs) for row in rows), "finished run")
+    methods = {row.name for own in by_protocol(rows).values() for row in own}
     subtitle = " ".join(
-        [f"{counted(len(rows), 'method')} · {runs}.", conditions.caption(rows), *legend(rows)]
+        [f"{counted(len(methods), 'method')} · {runs}.", conditions.caption(rows), *legend(rows)]
     )
-    page = Page("Comparison", subtitle, warnings=list(conditions.cautions(rows)))
-    page.table = [header, *body]
+    page = Page("Comparison", subtitle, table=table_of(rows, columns), warnings=cautions(rows))
     if not finished:
         return page
     structure = Section(
         "Task vectors",
         "Whose task vectors carry structure? One matrix of cosines for each method.",
     )
-    by_class = [row for row in finished if row.runs[0].get("scenario") == "class"]
-    classes = confusion.comparison_section(by_class, Gallery(files))
-    page.sections = [_accuracy(finished, Gallery(files)), classes, structure]
+    for number, (protocol, own) in enumerate(by_protocol(finished).items(), 1):
+        gallery = Gallery(files, _subfolder(f"protocol-{number}", protocol) if protocol else "figures")
+        by_class = [row for row in own if row.runs[0].get("scenario") == "class"]
+        accuracy, classes = _accuracy(own, gallery), confusion.comparison_section(by_class, gallery)
+        if protocol:
+            accuracy.title, accuracy.lead = protocol, conditions.caption(own)
+            accuracy.cards += classes.cards
+        page.sections += [accuracy] if protocol else [accuracy, classes]
+    page.sections.append(structure)
     for number, row in enumerate(finished, 1):
-        gallery = Gallery(
-            files, f"figures/{number}-{re.sub(r'[^A-Za-z0-9]+', '-', row.name).strip('-')[:40]}"
-        )
+        if (
+            "protocol" in row.swept
+        ):  # so many pages would take minutes, and `crwn report` draws any one of them
+            continue
+        gallery = Gallery(files, _subfolder(str(number), row.name))
         first, *others = row.folders
         run = StoredRun(first)
         page.parts.append(run_page(run, gallery, alone=False))
@@ -69,17 +76,23 @@ def comparison_page(folder: Path, files: dict[str, bytes]) -> Page:
     return page
 
 
+def _subfolder(number: str, name: str) -> str:
+    return f"figures/{number}-{re.sub(r'[^A-Za-z0-9]+', '-', name).strip('-')[:40]}"
+
+
 def _accuracy(rows: list[Row], gallery: Gallery) -> Section:
-    section = Section("Accuracy", "Means over the seeds that finished.")
+    section = Section("Accuracy", "Means over the seeds that finished, in bands of one sample deviation.")
     section.cards += classes_cards(rows, gallery)
     if not section.cards:  # among all classes, what matters is mostly kept outside the tasks' own state
         section.cards += cost_cards("bytes_per_task", rows, gallery)
     section.cards += cost_cards("memory_bytes", rows, gallery)
 
     def add(name: str, title: str, curve: Callable[[dict[str, Any]], np.ndarray], guide: str) -> None:
-        curves = {row.name: np.mean([curve(run) for run in row.runs], 0) for row in rows}
+        curves = {row.name: np.array([curve(run) for run in row.runs]) for row in rows}
         section.cards.append(curves_card(name, curves, title, guide, gallery))
 
+    if any("anytime_curve" in row.runs[0] for row in rows):
+        return section  # an online learner knows no tasks
     guide = "If the early tasks lie low, the method has forgotten them."
     add(
         "final_accuracy",

@@ -13,6 +13,7 @@ from matplotlib.figure import Figure
 
 from crwn_avalanche._utils.errors import NotApplicable
 from crwn_avalanche._utils.text import csv_bytes
+from crwn_avalanche.experiments.compare.layout import Table
 from crwn_avalanche.report import style
 
 _KINDS = {"png": "PNG", "pdf": "PDF", "csv": "CSV", "nwk": "Newick"}
@@ -58,7 +59,7 @@ class Page:
     title: str
     subtitle: str
     tiles: list[Tile] = dataclasses.field(default_factory=list)
-    table: list[list[str]] = dataclasses.field(default_factory=list)
+    table: Table | None = None
     warnings: list[str] = dataclasses.field(default_factory=list)
     sections: list[Section] = dataclasses.field(default_factory=list)
     parts: list["Page"] = dataclasses.field(default_factory=list)
@@ -81,12 +82,11 @@ class Gallery:
         newick: str | None = None,
     ) -> Card:
         """Add ``name.png``, ``.pdf`` and ``.csv``. The first row of ``numbers`` is the header."""
-        png = style.render(figure, "png")
+        title, png = figure.get_suptitle(), style.render(figure, "png")
         contents = {"png": png, "pdf": style.render(figure, "pdf"), "csv": csv_bytes(numbers, _number)}
         if newick is not None:
             contents["nwk"] = f"{newick}\n".encode(errors="backslashreplace")
         self.files |= {f"{self.subfolder}/{name}.{ending}": content for ending, content in contents.items()}
-        title = figure.get_suptitle()
         figure.clear()
         gc.collect(1)  # a figure is full of cycles, which would otherwise pile up with their images
         files = {_KINDS[ending]: f"{self.subfolder}/{name}.{ending}" for ending in contents}

@@ -9,6 +9,7 @@ import numpy as np
 from crwn_avalanche._utils.text import counted, matrix_rows, percent
 from crwn_avalanche.experiments.compare.comparison import Row
 from crwn_avalanche.experiments.compare.conditions import ASPECTS, described
+from crwn_avalanche.experiments.config.measures import OF_PROTOCOLS
 from crwn_avalanche.experiments.pages import confusion
 from crwn_avalanche.experiments.pages.gallery import Card, Gallery, Page, Section, Tile
 from crwn_avalanche.experiments.pages.geometry import geometry_sections
@@ -95,30 +96,49 @@ def cost_cards(key: str, rows: Sequence[Row], gallery: Gallery, more: str = "") 
 
 
 def classes_cards(rows: Sequence[Row], gallery: Gallery) -> list[Card]:
-    """Plot accuracy against the classes seen, if any row is class-incremental."""
-    rows = [row for row in rows if all(run.get("scenario") == "class" for run in row.runs)]
-    rows = [row for row in rows if row.runs[0]["accuracy_matrix"]]
-    if not rows:
-        return []
-    curves = {row.name: np.mean([seen_accuracy(run) for run in row.runs], 0) for row in rows}
-    seen = {row.name: row.runs[0]["classes_seen"] for row in rows}
-    # The lines of good methods end close together, so the legend gives each one's last value.
-    labels = {
-        name: f"{name}: {100 * c[-1]:.1f}" if np.isfinite(c[-1]) else name for name, c in curves.items()
+    """Plot accuracy against the examples that online rows have seen, and against the classes for the others."""
+    online = {row.name: _anytime(row) for row in rows if all(run.get("anytime_curve") for run in row.runs)}
+    by_class = {
+        row.name: (
+            np.mean([run["classes_seen"] for run in row.runs], 0),
+            np.array([*map(seen_accuracy, row.runs)]),
+        )
+        for row in rows
+        if row.name not in online
+        and all(run.get("scenario") == "class" and run["accuracy_matrix"] for run in row.runs)
     }
-    shown: Any = {labels[name]: 100 * curve for name, curve in curves.items()}
-    across = {labels[name]: steps for name, steps in seen.items()}
-    figure = figures.curves_figure(shown, "Accuracy against classes seen", "accuracy (%)", across)
-    numbers = ([name, *point] for name in curves for point in zip(seen[name], curves[name], strict=False))
+    kinds = (online, "examples", "anytime"), (by_class, "classes", "average incremental")
+    return [_seen_card(curves, unit, mean, gallery) for curves, unit, mean in kinds if curves]
+
+
+def _anytime(row: Row) -> tuple[np.ndarray, np.ndarray]:
+    """Return the examples seen and each seed's accuracies. A seed's batches may end a little later than another's."""
+    curves = [np.array(run["anytime_curve"]).T for run in row.runs]
+    return curves[0][0], np.array([np.interp(curves[0][0], *curve) for curve in curves])
+
+
+def _seen_card(
+    curves: Mapping[str, tuple[np.ndarray, np.ndarray]], unit: str, mean: str, gallery: Gallery
+) -> Card:
+    # The lines of good methods end close together, so the legend gives each one's last value.
+    last = {name: 100 * seeds[:, -1].mean() for name, (_, seeds) in curves.items()}
+    labels = {name: f"{name}: {value:.1f}" if np.isfinite(value) else name for name, value in last.items()}
+    shown = {labels[name]: 100 * seeds for name, (_, seeds) in curves.items()}
+    across = {labels[name]: x for name, (x, _) in curves.items()}
+    figure = figures.curves_figure(
+        shown, f"Accuracy against {unit} seen", "accuracy (%)", across, across=f"{unit} seen"
+    )
+    numbers = (
+        [name, *point]
+        for name, (x, seeds) in curves.items()
+        for point in zip(x, *figures.spread(seeds), strict=False)
+    )
     guide = (
         "On all test images of the classes so far. Lines tend to sink, since there are more classes to choose "
-        "among; the mean of a line is the average incremental accuracy."
+        f"among; the mean of a line is the {mean} accuracy."
     )
-    return [
-        gallery.card(
-            "accuracy_against_classes", figure, [["run", "classes seen", "accuracy"], *numbers], guide
-        )
-    ]
+    header = ["run", f"{unit} seen", "accuracy", "deviation"]
+    return gallery.card(f"accuracy_against_{unit}", figure, [header, *numbers], guide)
 
 
 def curves_card(
@@ -130,13 +150,17 @@ def curves_card(
     is_accuracy: bool = True,
     task_names: Sequence[str] = (),
 ) -> Card:
-    shown: Any = {label: values * (100 if is_accuracy else 1) for label, values in curves.items()}
+    """Plot a value for each task. A curve may have a row for each seed."""
+    shown = {label: values * (100 if is_accuracy else 1) for label, values in curves.items()}
     figure = figures.curves_figure(
         shown, title, "accuracy (%)" if is_accuracy else "loss", task_names=task_names
     )
-    steps = range(max(map(len, curves.values())))
-    rows = ([step + 1, *(v[step] if step < len(v) else None for v in curves.values())] for step in steps)
-    return gallery.card(name, figure, [["task number", *curves], *rows], guide)
+    spreads = {label: figures.spread(values) for label, values in curves.items()}
+    columns = [(label, mean) for label, (mean, _) in spreads.items()]
+    columns += [(f"{label} deviation", own) for label, (_, own) in spreads.items() if np.isfinite(own).any()]
+    titles, values = zip(*columns, strict=True)
+    rows = ([step, *cells] for step, cells in enumerate(itertools.zip_longest(*values), 1))
+    return gallery.card(name, figure, [["task number", *titles], *rows], guide)
 
 
 def _by_task(run: StoredRun, gallery: Gallery) -> list[Card]:
@@ -179,7 +203,11 @@ def _curves(run: StoredRun, gallery: Gallery) -> Card:
 def _loss(run: StoredRun, gallery: Gallery) -> list[Card]:
     losses = np.array(run.results.get("train_loss") or [], dtype=float)
     # A closed-form learner's loss is that of the model before the task, which says nothing of its fit.
-    if not np.isfinite(losses).any() or run.results.get("budget", {}) is None:
+    if (
+        not np.isfinite(losses).any()
+        or run.results.get("budget", {}) is None
+        or run.results.get("adaptation")
+    ):
         return []
     guide = "One value for each task. A task that stands out was harder to fit than the others."
     names = run.results["task_names"]
@@ -210,6 +238,9 @@ def _tiles(results: Mapping[str, Any]) -> Iterator[Tile]:
         yield tile("Mean of tasks", "mean_accuracy", "{:.2%}".format, "whatever their sizes")
     if by_class:
         yield tile("Incremental", "average_incremental_accuracy", "{:.2%}".format, "average over the steps")
+    for key, title in OF_PROTOCOLS.items():
+        if key in results:
+            yield tile(title.removesuffix(" %").capitalize(), key, "{:.2%}".format, "accuracy")
     yield tile("Learning accuracy", "learning_accuracy", "{:.2%}".format, "right after each task")
     if results["max_forgetting"] is None and results.get("backward_transfer") is not None:
         yield tile("Backward transfer", "backward_transfer", percent, "points since a task was learned")
@@ -242,8 +273,18 @@ def _facts(results: Mapping[str, Any]) -> dict[str, str]:
         "Data": f"{results['data']['name']}, fingerprint {results['data']['fingerprint']}",
         **{aspect.replace("_", " ").capitalize(): described([results], aspect) for aspect in ASPECTS},
         "Network": listed(network),
+        "Adapter": _adapter(results.get("adaptation")),
         "Own code": listed(results["code"]),
         "Hardware": listed(results.get("hardware", {})),
         "Versions": listed(results.get("versions", {})),
     }
     return {name: text for name, text in facts.items() if text}
+
+
+def _adapter(about: Mapping[str, Any] | None) -> str:
+    if about is None:
+        return ""
+    gain = "" if about["gain"] is None else f"; held-out classes gained {100 * about['gain']:.1f} points"
+    return (
+        f"{about['kind']}, {figures.format_bytes(about['bytes'])}" if about["bytes"] else "none was kept"
+    ) + gain

@@ -17,6 +17,7 @@ from crwn_avalanche.experiments.config.names import is_plain_network, named
 from crwn_avalanche.experiments.config.signatures import parameters_of
 from crwn_avalanche.features.backbones.untrained import module_for
 from crwn_avalanche.models.base import ContinualModel
+from crwn_avalanche.models.closed_form.base import ClosedFormModel
 from crwn_avalanche.models.networks.shared import SharedNet
 from crwn_avalanche.models.recipe import Recipe
 
@@ -78,9 +79,15 @@ def build_untrained_model(config: Config, benchmark: Benchmark | ForeignBenchmar
 
 def with_recipe(config: Config, model: ContinualModel) -> Config:
     """Return the config with its recipe written out, whose defaults are known only once the model is built."""
-    return dataclasses.replace(
-        config, recipe=dataclasses.asdict(model.default_recipe.replace(**config.recipe))
-    )
+    recipe = model.default_recipe.replace(epochs=1, batch_size=10) if config.online else model.default_recipe
+    recipe = recipe.replace(**config.recipe)
+    if config.online and isinstance(
+        model, ClosedFormModel
+    ):  # which takes no steps, whatever a protocol allows
+        recipe = recipe.replace(epochs=1)
+    elif config.online and (recipe.steps or recipe.first_task_steps or recipe.first_task_epochs):
+        raise CRWNError("an online run has no budget for a task: give recipe.epochs, the steps on each batch")
+    return dataclasses.replace(config, recipe=dataclasses.asdict(recipe))
 
 
 @without_loggers()

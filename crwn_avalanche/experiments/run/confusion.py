@@ -1,6 +1,7 @@
 """Counting the confusion matrix of an evaluation."""
 
 from collections import Counter
+from collections.abc import Collection, Iterable, Sequence
 from typing import Any
 
 from crwn_avalanche.avalanche.strategies.base import ContinualStrategy
@@ -24,3 +25,9 @@ class ConfusionCounter:
             "classes": [*names, *map(str, range(len(names), width))],
             "counts": [[*cell, count] for cell, count in sorted(self._counts.items())],
         }
+
+
+def accuracy_of(counts: Iterable[Sequence[int]], classes: Collection[int]) -> float | None:
+    """Return the accuracy on the examples of these classes, from cells ``(true, predicted, count)``."""
+    cells = [(true == predicted, count) for true, predicted, count in counts if true in classes]
+    return sum(right * count for right, count in cells) / sum(count for _, count in cells) if cells else None

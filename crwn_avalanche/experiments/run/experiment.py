@@ -14,6 +14,7 @@ from crwn_avalanche.experiments.run.results import learned_from, read_results
 # These change where or how far a run goes, but not what it learns.
 _FREE = (
     *("format_version", "name", "tasks", "data_root", "report", "published", "published_deviation"),
+    *("protocol_name", "measures"),
     *("accelerator", "devices", "num_nodes", "parallel", "strategy.extend_tasks"),
 )
 

@@ -10,12 +10,15 @@ import platform
 import statistics
 from typing import Any
 
+import torch
 from avalanche.training.supervised import Cumulative
 
 from crwn_avalanche.data.tasks import classes_of
+from crwn_avalanche.experiments.run.confusion import accuracy_of
 from crwn_avalanche.experiments.run.experiment import Experiment
 from crwn_avalanche.models.closed_form.base import ClosedFormModel
 from crwn_avalanche.models.recipe import Recipe
+from crwn_avalanche.training.accuracy import base_and_novel, mean_of_all
 
 _LIBRARIES = ("crwn-avalanche", "torch", "torchvision", "lightning", "avalanche-lib", "numpy", "llvmlite")
 _version = functools.cache(importlib.metadata.version)
@@ -27,6 +30,9 @@ class RunRecord:
 
     Attributes:
         network: The backbone's provenance before training, which may change its weights.
+        examples: How many an online run has learned.
+        classes: Those that it has met.
+        curve: The examples and the accuracy at each of its evaluations.
     """
 
     fingerprint: str = ""
@@ -39,6 +45,9 @@ class RunRecord:
     code: dict[str, str] = dataclasses.field(default_factory=dict)
     network: dict[str, Any] = dataclasses.field(default_factory=dict)
     event_sizes: dict[str, int] = dataclasses.field(default_factory=dict)
+    examples: int = 0
+    classes: list[int] = dataclasses.field(default_factory=list)
+    curve: list[list[float]] = dataclasses.field(default_factory=list)
 
 
 def results_of(run: Experiment, strategy: Any, progress: RunRecord, complete: bool) -> dict[str, Any]:
@@ -57,6 +66,7 @@ def results_of(run: Experiment, strategy: Any, progress: RunRecord, complete: bo
         "seed": config.seed,
         "code": run.code,
         **measured,
+        **_of_protocol(run, matrix, progress),
         "accuracy_matrix": matrix,
         "confusion": progress.confusion,
         "train_loss": [losses.get(learned + 1) for learned in range(len(matrix))],
@@ -92,6 +102,32 @@ def results_of(run: Experiment, strategy: Any, progress: RunRecord, complete: bo
             **{n: _version(n) for n in _LIBRARIES},
         },
     }
+
+
+def _of_protocol(run: Experiment, matrix: list[list[float | None]], progress: RunRecord) -> dict[str, Any]:
+    """Return the measures that only some streams have."""
+    config, data = run.config, run.benchmark.data
+    found: dict[str, Any] = {"protocol": config.protocol_name, "measures": config.measures}
+    if config.online:
+        found["anytime_accuracy"] = mean_of_all(accuracy for _, accuracy in progress.curve)
+        found["anytime_curve"] = progress.curve
+    base, *novel = classes_of(data.train)
+    is_larger = novel and len(base) > max(map(len, novel)) and config.data.get("blurry") is None
+    # Classes that do not divide evenly make no base task, and few shots make one of any size.
+    is_meant = config.data.get("first_task") or len(base) > 1 + max(map(len, novel), default=0)
+    if (is_larger and is_meant) or config.data.get("shots"):
+        found |= base_and_novel(matrix[-1][: len(matrix)], run.test_sizes)
+    if config.data.get("imbalance") and progress.confusion:
+        sizes = torch.cat([task.targets for task in data.train]).bincount()
+        ranked = sorted(
+            (c for c in data.class_order or () if c < len(sizes) and sizes[c]), key=lambda c: -sizes[c]
+        )
+        third, counts = max(len(ranked) // 3, 1), progress.confusion["counts"]
+        found |= {
+            "head_accuracy": accuracy_of(counts, ranked[:third]),
+            "tail_accuracy": accuracy_of(counts, ranked[-third:]),
+        }
+    return found
 
 
 def _conditions(run: Experiment, strategy: Any, progress: RunRecord) -> dict[str, Any]:

@@ -8,9 +8,10 @@ from typing import Any
 
 from crwn_avalanche._utils.errors import CRWNError
 from crwn_avalanche.avalanche.strategies.hardware import gather, on_rank_zero, stop_other_ranks
+from crwn_avalanche.data.tasks import classes_of
 from crwn_avalanche.experiments.config.config import write_config
 from crwn_avalanche.experiments.pages.page import write_page
-from crwn_avalanche.experiments.run import build
+from crwn_avalanche.experiments.run import build, online
 from crwn_avalanche.experiments.run.confusion import ConfusionCounter
 from crwn_avalanche.experiments.run.events import EventLog
 from crwn_avalanche.experiments.run.experiment import Experiment
@@ -42,6 +43,8 @@ class Run(Experiment):
         self.strategy = build.build_strategy(self.config, self.model)
         (self.metrics,) = self.strategy.evaluator.metrics
         fabric = self.strategy.fabric
+        if self.config.online:
+            online.prepare_online(self.strategy, self.benchmark, self.config.scenario)
         with contextlib.ExitStack() as self._cleanup:
             try:
                 if on_rank_zero(fabric, lambda: self._claim(resume, overwrite)):
@@ -104,15 +107,20 @@ class Run(Experiment):
 
     def _learn(self) -> None:
         done, self._next_save = self.metrics.learned, 0.0
+        if self.progress.examples:  # the latest task may be under way
+            done -= self.progress.examples < sum(map(len, self.benchmark.data.train[:done]))
         self._scores = Scores(self.strategy, self.metrics, self.benchmark.streams[self.config.split])
-        if not done:
+        if not self.metrics.learned:
             self._evaluate()  # the untrained model, which forward transfer is measured against
         stops = [n for n in range(done + 1, self.tasks + 1) if n == self.tasks or not self.joint]
         bar = progress_bar(self.config.name, self.tasks, done) if self.events else contextlib.nullcontext()
         with bar as update:
             for learned in stops:
-                with self._timed("train_seconds"):
-                    self.strategy.train(self.benchmark.train_stream[learned - 1])
+                if self.config.online:
+                    self._learn_online(learned - 1)
+                else:
+                    with self._timed("train_seconds"):
+                        self.strategy.train(self.benchmark.train_stream[learned - 1])
                 faults = self._evaluate()
                 self._store(learned)
                 if faults:
@@ -129,10 +137,43 @@ class Run(Experiment):
             self._evaluate()  # the run is ended earlier than it was meant to, so it lacks its final pass
         gather(self.strategy.fabric, None)
 
-    def _store(self, learned: int) -> None:
+    def _learn_online(self, position: int) -> None:
+        """Learn what is left of a task batch by batch, with a point of the curve every so many examples."""
+        config, progress, data = self.config, self.progress, self.benchmark.data
+        before, end, total = (
+            sum(map(len, data.train[:count])) for count in (position, position + 1, self.tasks)
+        )
+        size, tested = config.recipe["batch_size"], classes_of(getattr(data, config.split))
+        for piece in online.batches_of_task(
+            self.benchmark, position, size, config.seed, before, progress.examples - before
+        ):
+            marks = progress.examples // config.evaluate_every
+            progress.examples += len(piece.dataset)
+            progress.classes = sorted({*progress.classes, *map(int, piece.dataset.targets)})
+            is_due = progress.examples // config.evaluate_every > marks or progress.examples == total
+            with self._timed("train_seconds"):
+                self.strategy.train(piece)
+                if is_due or progress.examples == end:
+                    self.model.catch_up()
+            if not is_due:
+                continue
+            seen = set(progress.classes)
+            tests = [
+                self.benchmark.streams[config.split][task] for task, own in enumerate(tested) if own & seen
+            ]
+            with self._timed("eval_seconds"):
+                accuracy = online.accuracy_on(self.strategy, tests, seen)
+            if accuracy is not None:
+                progress.curve.append([progress.examples, accuracy])
+                if self.events:
+                    self.events.writer.add_values({"accuracy/anytime": accuracy}, progress.examples)
+            if progress.examples < end:
+                self._store(position + 1, midway=True)
+
+    def _store(self, learned: int, midway: bool = False) -> None:
         """Bring the folder up to date. On a long stream that is mostly one more row of ``accuracy.csv``."""
         progress, start = self.progress, time.perf_counter()
-        always = self.tasks <= _SHORT_STREAM or learned == self.tasks
+        always = not midway and (self.tasks <= _SHORT_STREAM or learned == self.tasks)
         if always or on_rank_zero(self.strategy.fabric, lambda: start >= self._next_save):
             progress.task_names = self.benchmark.task_names[:learned]
             progress.fingerprint = self.benchmark.data.fingerprints[learned - 1]
@@ -142,7 +183,7 @@ class Run(Experiment):
             if self.events:
                 write_results(self.folder, results_of(self, self.strategy, progress, complete=False))
             self._next_save = start + (1 + _PATIENCE) * (time.perf_counter() - start)
-        elif self.events:
+        elif self.events and not midway:
             scores = self.metrics.accuracy.get(learned, {})
             append_row(
                 self.folder, self.benchmark.task_names[learned - 1], map(scores.get, range(self.tasks))

@@ -7,7 +7,8 @@ from pathlib import Path
 from typing import Any
 
 from crwn_avalanche._utils.errors import CRWNError
-from crwn_avalanche._utils.text import MISSING, csv_bytes, markdown_table, percent
+from crwn_avalanche._utils.text import MISSING, csv_bytes, percent
+from crwn_avalanche.experiments.compare.layout import Column, Table
 from crwn_avalanche.experiments.config.space import Space, plain_space, read_space
 from crwn_avalanche.storage.files import read_json, unless_damaged, write_json
 from crwn_avalanche.storage.migrations import FORMAT_VERSION, upgrade_search
@@ -148,5 +149,7 @@ def trial_tables(search: Search) -> dict[str, bytes]:
         cells = (value if type(value) in (int, float) else shown(value) for value in values)
         tasks = trial.scores[-1][0] if trial.scores else None
         lines.append([trial.number, trial.state, *cells, trial.accuracy, tasks, trial.seconds, trial.error])
-    markdown = markdown_table(*trial_cells(search), texts=2) + "\n"
+    header, body = trial_cells(search)
+    columns = [Column(title, [row[i] for row in body], is_text=i < 2) for i, title in enumerate(header)]
+    markdown = Table(columns).markdown([])
     return {"trials.csv": csv_bytes(lines), "trials.md": markdown.encode()}

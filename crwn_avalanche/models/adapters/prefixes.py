@@ -26,8 +26,8 @@ def attentions(backbone: Backbone) -> list[list[Layer]]:
 
 
 @contextmanager
-def prefixed(network: nn.Module, places: Sequence[list[Layer]], prefixes: Sequence[Tensor]) -> Iterator[None]:
-    """Give each of these attentions a prefix ``(batch, length, width)``: keys in its first half, then values.
+def prefixed(network: nn.Module, places: Sequence[list[Layer]], prefixes: Tensor) -> Iterator[None]:
+    """Give these attentions ``prefixes (attentions, batch, length, width)``: keys in the first half, then values.
 
     No attention is rewritten. It gets blank tokens in front, whose keys and values are replaced, and whose outputs
     are dropped.

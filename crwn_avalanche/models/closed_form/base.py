@@ -29,6 +29,7 @@ from crwn_avalanche.models.tasks import TaskState
 # A label beyond this is an identifier or a mistake, and each class below it would take a row.
 MOST_CLASSES = 100_000
 BATCH = 512
+_PUT_OFF_BYTES = 64_000_000
 # Results of `encode`, their labels, and the digests of their inputs if those are known.
 Batch = tuple[Tensor, Tensor, Tensor | None]
 _RATES = {"gains": 0.01, "lora": 0.003, "full": 1e-5, "adaptformer": 0.003}
@@ -87,6 +88,7 @@ class ClosedFormModel(EncodedModel):
             if isinstance(options["backbone"], nn.Module):  # a checkpoint would fill it with adapted weights
                 options["backbone"] = copy.deepcopy(options["backbone"])
         super().__init__(input_shape, num_classes, seed=seed, **options)
+        self._put_off: tuple[Batch, ...] = ()
         self.adapt, self.adapt_always, self.needs_boundaries = adapt, adapt_always, adapt is not None
         if adapt is not None:
             KINDS[adapt](self.backbone, self.generator())  # which refuses a network that has no layer for it
@@ -127,7 +129,7 @@ class ClosedFormModel(EncodedModel):
         seed: int | None = None,
         once: Once = lambda work: work(),
     ) -> None:
-        """Adapt the backbone to the first task, if that is still to do. ``once`` lets one of several processes train."""
+        """Adapt the backbone to the first task, if that is still to do. ``once`` lets one process train for all."""
         if self.adapt is None or self.backbone is None or not self.awaits_adapter:
             return
         seed, preprocessing = self.seed if seed is None else seed, self.catalog.preprocessing
@@ -176,6 +178,7 @@ class ClosedFormModel(EncodedModel):
     @torch.no_grad()
     def learn_batches(self, batches: Iterable[Batch]) -> float | None:
         """Do as ``learn_features`` with batches whose labels are checked. On failure the model stays as it was."""
+        self.catch_up()
         if self.awaits_adapter:
             raise CRWNError(
                 "with adapt, the first task must come as inputs and not as features: use partial_fit"
@@ -190,6 +193,25 @@ class ClosedFormModel(EncodedModel):
                     f"{type(self).__name__} has no solution for this data: look for NaN and huge inputs"
                 )
             return None if held_out is None else self._calibrate(*held_out)
+
+    def put_off(self, batches: Iterable[Batch]) -> None:
+        """Keep these batches, and learn them when the model next predicts or is stored, or once they take 64 MB."""
+        self._put_off = (*self._put_off, *batches)
+        if sum(features.nbytes for features, *_ in self._put_off) > _PUT_OFF_BYTES:
+            self.catch_up()
+
+    def catch_up(self) -> None:
+        if waiting := self._put_off:
+            features, labels, digests = zip(*waiting, strict=True)
+            with self.all_or_nothing():
+                self._put_off, known = (), [each for each in digests if each is not None]
+                self.learn_features(
+                    torch.cat(features), torch.cat(labels), torch.cat(known) if known else None
+                )
+
+    def state_dict(self, *args: Any, **kwargs: Any) -> Any:
+        self.catch_up()
+        return super().state_dict(*args, **kwargs)
 
     @contextmanager
     def all_or_nothing(self) -> Iterator[None]:
@@ -239,7 +261,11 @@ class ClosedFormModel(EncodedModel):
 
     def savepoint(self) -> Callable[[], None]:
         """Return a function that takes back all later updates. No tensor is copied, since updates replace them."""
-        state = {"num_classes": self.num_classes, "image_digests": self.image_digests}
+        state = {
+            "num_classes": self.num_classes,
+            "image_digests": self.image_digests,
+            "_put_off": self._put_off,
+        }
         state |= dict(self.named_buffers(recurse=False, remove_duplicate=False)) | dict(self.named_children())
         metadata = dict(self.metadata)
 
@@ -259,7 +285,11 @@ class ClosedFormModel(EncodedModel):
         )
 
     def forward_task(self, features: Tensor, task: None) -> Tensor:
-        """Return the ``scores``, with the classes that have had no example below all others."""
+        self.catch_up()
+        return self.logits_so_far(features)
+
+    def logits_so_far(self, features: Tensor) -> Tensor:
+        """Return the ``scores`` as last solved, with the classes that have had no example below all others."""
         # Distances are small differences of large sums, which 16 bits would lose.
         with without_autocast(features.device):
             scores = self.scores(features.to(self.placeholder.dtype))
@@ -271,6 +301,7 @@ class ClosedFormModel(EncodedModel):
         return not encoder.drawn
 
     def _load_from_state_dict(self, state_dict: Any, prefix: str, *args: Any, **kwargs: Any) -> None:
+        self._put_off = ()
         take_shapes(self, state_dict, prefix)
         self.num_classes = len(self.counts)
         if self.adapt is not None and self.backbone is not None:

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from crwn_avalanche._utils.errors import CRWNError, NotApplicable, check_int
 from crwn_avalanche._utils.registry import register
+from crwn_avalanche.data.experience import ExperienceData
 from crwn_avalanche.models.adapters.changes import changed
 from crwn_avalanche.models.adapters.prefixes import attentions, prefixed
 from crwn_avalanche.models.networks.shared import SharedNet
@@ -27,7 +28,7 @@ class CODAPrompt(SharedNet):
     """
 
     trains_backbone = False
-    default_recipe = Recipe(optimizer="adam", lr=0.001, schedule="cosine", epochs=20, batch_size=128)
+    default_recipe = Recipe(optimizer="adam", lr=0.003, schedule="cosine", epochs=1, batch_size=24)
     experiences: Any
 
     def __init__(
@@ -62,7 +63,7 @@ class CODAPrompt(SharedNet):
             ) from error
 
     def make_experience(self, generator: torch.Generator) -> nn.Module:
-        """Return new components of unit length, orthogonal to each other and to the earlier ones while there is room."""
+        """Return new components of unit length, orthogonal to all others as long as there is room."""
         sizes = {"key": self.in_features, "attention": self.in_features, "prompt": self.length * self.width}
         added = nn.ParameterDict()
         for name, size in sizes.items():
@@ -73,6 +74,9 @@ class CODAPrompt(SharedNet):
             basis = torch.linalg.qr(rows.mT).Q.mT if rows.shape[1] <= size else F.normalize(new, dim=2)
             added[name] = basis[:, -self.components :].contiguous()
         return added
+
+    def begin_experience(self, data: ExperienceData) -> None:
+        self.start_head(data)
 
     def logits(self, x: Tensor) -> Tensor:
         if not self.experiences:
@@ -89,7 +93,7 @@ class CODAPrompt(SharedNet):
         with prefixed(
             self.backbone.network,
             self.places,
-            (weights @ prompt).unflatten(2, (self.length, self.width)).unbind(),
+            (weights @ prompt).unflatten(2, (self.length, self.width)),
         ):
             logits = self.head(self.embed(x))
         return self.among_current(logits) if self.training else logits

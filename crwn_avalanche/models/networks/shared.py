@@ -139,6 +139,19 @@ class SharedNet(ContinualModel):
         members = (data.targets.unique()[:, None] == data.targets).to(features)
         return members @ features / members.sum(1, keepdim=True)
 
+    def start_head(self, data: ExperienceData) -> None:
+        """Point the head's rows for new classes at their means, so that the first steps need not find them.
+
+        Their logits are then about 16 times the cosines.
+        """
+        new = data.only(~self.experience_classes[:-1].any(0).cpu()[data.targets])
+        if new.classes:
+            some = new.at_most(16)
+            features = torch.cat([self.embed(x) for x, _ in some.batches(32)])
+            members = (some.targets.unique()[:, None] == some.targets).to(features)
+            length = features.norm(dim=1).mean().clamp_min(1e-12)
+            self.head.weight[new.classes] = 16 * F.normalize(members @ features) / length
+
     def among_current(self, logits: Tensor) -> Tensor:
         """Rule out the classes that the latest experience lacks, so that its loss leaves them alone."""
         return ruled_out(logits, ~self.experience_classes[-1]) if self.experiences else logits

@@ -28,16 +28,6 @@ class SLCA(SharedNet):
         **options: As for ``SharedNet``.
     """
 
-    default_recipe = Recipe(
-        optimizer="sgd",
-        lr=1e-4,
-        head_lr=0.01,
-        momentum=0.9,
-        weight_decay=5e-4,
-        schedule="cosine",
-        epochs=20,
-        batch_size=64,
-    )
     centres: Tensor
     covariances: Tensor
     trained: Tensor
@@ -68,6 +58,9 @@ class SLCA(SharedNet):
         # Heads, with the bias as a last column: each class's row as its experience left it, and the one for tests.
         self.register_buffer("trained", torch.zeros(self.num_classes, self.in_features + 1))
         self.register_buffer("aligned", torch.zeros(self.num_classes, self.in_features + 1))
+
+    def begin_experience(self, data: ExperienceData) -> None:
+        self.start_head(data)
 
     def logits(self, x: Tensor) -> Tensor:
         features = self.embed(x)
