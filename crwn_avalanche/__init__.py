@@ -5,7 +5,7 @@ Names are imported on first use, so that ``crwn --help`` needs no torch and ``lo
 
 import lazy_loader
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 _name, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)
 _package = lazy_loader.attach(__name__, ["analysis", "report", "testing"])[0]

@@ -1,6 +1,7 @@
 """Helpers for the differences between the CPU, CUDA and Apple's MPS."""
 
 import contextlib
+from collections.abc import Iterator
 
 import torch
 from torch import Tensor
@@ -36,6 +37,27 @@ def moved(tensor: Tensor, device: torch.device) -> Tensor:
     may have been freed, and a copy to the CPU may be read before it has arrived.
     """
     return tensor.to(device, non_blocking=device.type == "cuda")
+
+
+@contextlib.contextmanager
+def without_tf32() -> Iterator[None]:
+    """Make float32 mean float32. By default torch lets a GPU's convolutions round their inputs to ten bits."""
+    try:
+        before = torch.backends.cudnn.allow_tf32, torch.get_float32_matmul_precision()
+    except (
+        RuntimeError
+    ):  # the user has chosen with `fp32_precision`, beside which torch refuses these settings
+        yield
+        return
+    torch.backends.cudnn.allow_tf32 = False
+    if before[1] != "highest":
+        torch.set_float32_matmul_precision("highest")
+    try:
+        yield
+    finally:
+        torch.backends.cudnn.allow_tf32 = before[0]
+        if before[1] != "highest":
+            torch.set_float32_matmul_precision(before[1])
 
 
 def without_autocast(device: torch.device) -> contextlib.AbstractContextManager:

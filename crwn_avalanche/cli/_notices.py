@@ -5,11 +5,11 @@ import logging
 import os
 import sys
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
-from crwn_avalanche._utils.errors import CRWNWarning
+from crwn_avalanche._utils.errors import CRWNWarning, warn
 from crwn_avalanche._utils.text import printable
 
 # These address the programmer who calls them, so the user of a command can fix nothing that they warn of.
@@ -42,6 +42,14 @@ def plain_notices(speaks: Callable[[], bool]) -> Iterator[None]:
                 cleanup.callback(os.environ.pop, name, None)
                 os.environ[name] = _HUB_SETTINGS[name]
         yield
+
+
+def mention_idle_gpu(chosen: str | None, used: Iterable[str] = ("cpu",)) -> None:
+    """Say how to use a GPU that the command would leave idle, unless the user has ``chosen`` an accelerator."""
+    import torch
+
+    if chosen is None and set(used) == {"cpu"} and torch.cuda.is_available():
+        warn("this runs on the CPU, although there is a GPU: pass --accelerator gpu to use it")
 
 
 def _concerns_the_user(category: type[Warning], filename: str) -> bool:

@@ -14,6 +14,7 @@ from crwn_avalanche.cli._arguments import (
     add_search_arguments,
     check_search,
 )
+from crwn_avalanche.cli._notices import mention_idle_gpu
 from crwn_avalanche.experiments.compare.comparison import Method
 from crwn_avalanche.experiments.config.config import find_configs, read_config
 
@@ -73,6 +74,10 @@ def execute(args: Namespace) -> int:
             with gc_paused():
                 from crwn_avalanche.experiments.compare.compare import compare
 
+            if not args.scheduler:
+                mention_idle_gpu(
+                    args.overrides.get("accelerator"), (each.config.accelerator for each in methods)
+                )
             return 0 if compare(methods, folder, pool, args.overwrite, search, args.columns) else 1
     except KeyboardInterrupt:
         raise Stopped("--resume") from None

@@ -1,6 +1,6 @@
 """make a model from labelled images, or add classes, examples or a task to one"""
 
-from argparse import SUPPRESS, ArgumentParser, Namespace
+from argparse import ArgumentParser, Namespace
 
 import crwn_avalanche as crwn
 from crwn_avalanche._utils.imports import gc_seldom
@@ -13,6 +13,7 @@ from crwn_avalanche.cli._arguments import (
     data_keys,
     stored_where,
 )
+from crwn_avalanche.cli._notices import mention_idle_gpu
 from crwn_avalanche.experiments.terminal import say
 
 _OPTIONS = (
@@ -29,13 +30,12 @@ _OPTIONS = (
 
 
 def add_arguments(parser: ArgumentParser) -> None:
-    accept_data_keys(parser, "--choose-again", *(f"--{name}" for name in _OPTIONS))
+    accept_data_keys(parser, *(f"--{name}" for name in _OPTIONS))
     add_model_arguments(parser)
     parser.add_argument("images", type=user_path, metavar="PATH", help="labelled data, as a run reads it")
     parser.add_argument("--task", metavar="NAME", help="the task that the images belong to")
     parser.add_argument("--relabel", action="store_true", help="known images take their new label")
     add_accelerator(parser)
-    parser.add_argument("--choose-again", action="store_true", help=SUPPRESS)
     new = parser.add_argument_group("for a new model")
     new.add_argument(
         "--backbone", metavar="NAME", help="a pretrained network, or none (default: facebook/dinov2-small)"
@@ -56,6 +56,7 @@ def add_arguments(parser: ArgumentParser) -> None:
 def execute(args: Namespace) -> None:
     gc_seldom()
     options = data_keys(args) | {name: getattr(args, name) for name in _OPTIONS}
+    mention_idle_gpu(args.accelerator)
     update = crwn.learn(args.folder, args.images, **options)
     if update.created:
         say(f"New model: {args.folder}")

@@ -7,6 +7,7 @@ from argparse import ArgumentParser, Namespace
 from crwn_avalanche._utils.errors import CRWNError
 from crwn_avalanche._utils.imports import gc_paused
 from crwn_avalanche.cli._arguments import Stopped, add_run_arguments
+from crwn_avalanche.cli._notices import mention_idle_gpu
 from crwn_avalanche.experiments.config.config import find_configs, read_config
 from crwn_avalanche.experiments.run.folder import check_free, default_folder, holds_run
 from crwn_avalanche.experiments.terminal import print_results, say
@@ -43,6 +44,7 @@ def execute(args: Namespace) -> None:
         with gc_paused():
             from crwn_avalanche.experiments.run.runner import Run
 
+        mention_idle_gpu(args.overrides.get("accelerator"), [config.accelerator])
         run = Run(config, folder if args.resume else None)
         results = run.execute(folder, resume=args.resume, overwrite=args.overwrite)
     except KeyboardInterrupt:

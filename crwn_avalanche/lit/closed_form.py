@@ -7,6 +7,7 @@ import torch
 from lightning.pytorch import Trainer
 from torch import Tensor
 
+from crwn_avalanche._utils.devices import without_autocast, without_tf32
 from crwn_avalanche._utils.errors import CRWNError
 from crwn_avalanche.data.digests import image_digests
 from crwn_avalanche.data.experience import ExperienceData
@@ -15,6 +16,7 @@ from crwn_avalanche.models.guard import Guard
 from crwn_avalanche.models.recipe import Recipe
 
 
+@without_tf32()
 def learn_experience(
     model: ClosedFormModel, data: ExperienceData, recipe: Recipe, seed: int, trainer: Trainer
 ) -> None:
@@ -23,7 +25,7 @@ def learn_experience(
     def once(work: Callable[[], Tensor]) -> Tensor:
         return _gathered(trainer, work if trainer.is_global_zero else lambda: None)[0]
 
-    with torch.autocast(model.device.type, enabled=False):  # as under a strategy
+    with without_autocast(model.device):  # as under a strategy
         model.adapt_to(data, recipe, seed, once)
     rows = torch.arange(len(data.targets)).split(BATCH)
 

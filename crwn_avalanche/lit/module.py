@@ -8,6 +8,7 @@ import torch
 from lightning.pytorch import LightningModule
 from torch import Tensor, nn
 
+from crwn_avalanche._utils.devices import without_tf32
 from crwn_avalanche._utils.errors import CRWNError, check_choice, check_int
 from crwn_avalanche._utils.seeding import using_threads
 from crwn_avalanche._utils.torch_internals import skip_gpu_probe
@@ -165,7 +166,10 @@ class CRWNModule(LightningModule):
         return {"optimizer": optimizer, "lr_scheduler": {"scheduler": schedule, "interval": "step"}}
 
     def optimizer_step(self, *args: Any, **kwargs: Any) -> None:
-        with using_threads(self.threads):  # the forward and backward passes run inside this call
+        with (
+            using_threads(self.threads),
+            without_tf32(),
+        ):  # the forward and backward passes run inside this call
             super().optimizer_step(*args, **kwargs)
 
     def training_step(self, batch: Any, batch_idx: int) -> Tensor:
@@ -296,7 +300,7 @@ class CRWNModule(LightningModule):
             mixed += task_labels_in(experience)
 
     def _answer(self, batch: Any, labels: Tensor | int | None) -> Tensor:
-        with using_threads(self.threads):
+        with using_threads(self.threads), without_tf32():
             logits = self._features.logits(self.model, batch, None if self.model.router else labels).float()
         return self.model.catalog.among_seen(logits)
 

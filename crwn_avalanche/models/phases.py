@@ -6,6 +6,7 @@ from contextlib import contextmanager
 import torch
 from torch import nn
 
+from crwn_avalanche._utils.devices import without_tf32
 from crwn_avalanche._utils.errors import CRWNError
 from crwn_avalanche.models.base import ContinualModel
 from crwn_avalanche.models.recipe import Recipe
@@ -62,7 +63,7 @@ def evaluating(model: nn.Module) -> Iterator[None]:
     training = model.training
     model.eval()
     try:
-        with torch.no_grad():
+        with torch.no_grad(), without_tf32():
             yield
     finally:
         model.train(training)

@@ -7,6 +7,7 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor
 
+from crwn_avalanche._utils.devices import without_tf32
 from crwn_avalanche._utils.errors import CRWNError
 from crwn_avalanche.models.guard import Guard
 from crwn_avalanche.models.recipe import Recipe
@@ -21,6 +22,7 @@ class Loader(Protocol):
 
 
 @torch.enable_grad()
+@without_tf32()
 def minimise(
     loss_of: Callable[[Any], Tensor],
     parameters: Sequence[Tensor],

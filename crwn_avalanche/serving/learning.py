@@ -29,7 +29,6 @@ def learn(
     centroids: int | None = None,
     adapt: str | None = None,
     accelerator: str | None = None,
-    choose_again: bool = False,
     **options: Any,
 ) -> Update:
     """Teach a model labelled images or vectors, without the ones that it has learned from.
@@ -51,7 +50,6 @@ def learn(
         adapt: Let a new model adapt its network to these first images: ``gains``, ``lora`` or ``full``.
         accelerator: ``cpu``, ``gpu``, ``auto``, or a device such as ``cuda:1``. A folder's model is on the CPU
             by default, and a model in memory stays where it is.
-        choose_again: Has no effect, since a closed-form model chooses its ridge anew at every update.
         **options: How to read the data, as for a benchmark: ``label_column`` and the other columns,
             ``prefer_folders``, ``check_names``, ``infer_splits``, ``class_names``, ``task_order``,
             ``channels_last`` and ``max_value``.

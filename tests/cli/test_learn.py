@@ -77,7 +77,7 @@ def test_later_calls_go_on_from_the_grown_model_and_count_no_image_twice():
     update = crwn.learn("run", "more", out="grown")
     assert (update.images, update.new_classes, update.skipped) == ({"b": 10}, ["b"], 31)
     draw("zebra", 4, count=1)
-    assert crwn.learn("grown", "zebra", choose_again=True).new_classes == ["zebra"]
+    assert crwn.learn("grown", "zebra").new_classes == ["zebra"]
     assert crwn.load("grown").counts.tolist() == [20, 10, 10, 10, 1]
 
 

@@ -76,3 +76,12 @@ def test_a_first_run_prints_nothing_from_the_libraries(tmp_path, monkeypatch):
     done = subprocess.run([sys.executable, "-m", "crwn_avalanche", "run", *flags], capture_output=True)
     assert (done.returncode, done.stderr) == (0, b"")
     assert done.stdout.startswith(b"This is a sample of MNIST")
+
+
+def test_an_idle_gpu_is_mentioned_unless_the_cpu_was_asked_for(crwn, monkeypatch):
+    monkeypatch.setattr("torch.cuda.is_available", lambda: True)
+    monkeypatch.setattr("crwn_avalanche.experiments.run.runner.Run.execute", lambda *given, **named: None)
+    said = [
+        crwn("run", "exp.yaml", *flags)[1].count("--accelerator gpu") for flags in ([], ["--accelerator=cpu"])
+    ]
+    assert said == [1, 0]

@@ -6,6 +6,7 @@ The device cannot be taken out of torch again, so test_second_device.py runs the
 import copy
 import inspect
 import json
+import re
 from pathlib import Path
 
 import numpy as np
@@ -15,7 +16,7 @@ from avalanche.benchmarks.scenarios.online import split_online_stream
 from avalanche.core import SupervisedPlugin
 from lightning.fabric import Fabric
 from lightning.fabric.strategies import SingleDeviceStrategy
-from networks import convolutional
+from networks import Transformer, convolutional, photographs, transformers_folder
 from PIL import Image
 from simulated.simulated_device import DEVICE
 from support import BASELINES, blobs, evaluator, largest_difference, learn, results_of, same_state
@@ -110,6 +111,10 @@ VARIANTS = {name: (cls, {}) for name, cls in registered("model").items()}
 VARIANTS |= {f"FlyNet-{name}": (crwn.FlyNet, {"encoder": name}) for name in ("local", "pooled", "gaussian")}
 VARIANTS |= {"ModulatedNet": (crwn.ModulatedNet, {"network": convolutional(1), "layers": ["0", "5"]})}
 VARIANTS |= {"NetworkBaseline": (crwn.NetworkBaseline, {"network": convolutional(1), "method": "supsup"})}
+VARIANTS |= {
+    name: (VARIANTS[name][0], {"backbone": Transformer(1)}) for name in ("APER", "SLCA", "EASE", "CODAPrompt")
+}
+VARIANTS |= {"SharedNet": (crwn.SharedNet, {"backbone": convolutional(1)})}
 VARIANTS |= {"PSPNet-binary": (crwn.PSPNet, {"context": "binary"})}
 VARIANTS |= {
     f"{cls.__name__}-backbone": (cls, {"backbone": pooling()}) for cls in (crwn.MLP, crwn.ClosedFormNet)
@@ -118,7 +123,9 @@ VARIANTS |= {
 
 def strategy_for(model, **options):
     if isinstance(model, ClosedFormModel):
-        return crwn.ClosedForm(model=model, evaluator=evaluator(), **options)
+        return crwn.ClosedForm(
+            model=model, recipe=RECIPE if model.adapt else None, evaluator=evaluator(), **options
+        )
     cls = crwn.ICaRL if isinstance(model, crwn.ICaRLNet) else crwn.CRWN
     return cls(model=model, recipe=RECIPE, evaluator=evaluator(), **options)
 
@@ -258,6 +265,33 @@ def test_the_commands(photos, capsys):
     assert capsys.readouterr().out.count(".png") == 12
     command("learn", "there", "photos/a", "--task=c", "--out=grown")
     assert crwn.load("grown").task_labels == [0, 1, 2]
+
+
+def test_the_table_of_networks_that_learn(photos):
+    """The manual's command for a GPU, with a tiny vision transformer and a few images."""
+    transformers_folder(Path("vit"), "vit")
+    x, y = photographs(10, 5)
+    np.savez("few.npz", x=x.numpy(), y=y.numpy())
+    page = (
+        (Path(__file__).parents[2] / "docs" / "adapting.md").read_text(encoding="utf-8").replace("\\\n", " ")
+    )
+    ((names, flags),) = re.findall(r"crwn compare cifar100/\{(\S+)\} (.*google/vit-base.*)", page)
+    short = {"--model.backbone": "./vit", "--accelerator": "simulated", "--recipe.epochs": "1", "--tune": "1"}
+    flags = dict(zip(*[iter(flags.split())] * 2, strict=True))
+    assert short.keys() <= flags.keys()
+    flags |= short | {
+        "--data.source": "few.npz",
+        "--data.n_experiences": "2",
+        "--data.validation_size": "0.25",
+    }
+    command(
+        "compare",
+        *(f"cifar100/{name}" for name in names.split(",")),
+        *map("=".join, flags.items()),
+        "--out=table",
+    )
+    runs = [results_of(path.parent) for path in Path("table").glob("*/seed-0/results.json")]
+    assert len(runs) == 7 and {run["hardware"]["device"] for run in runs} == {"simulated"}
 
 
 def test_a_model_that_lies_there_predicts_grows_and_exports(photos):

@@ -14,7 +14,7 @@ from avalanche.training.templates import SupervisedTemplate
 from lightning.fabric import Fabric
 from torch import Tensor, nn
 
-from crwn_avalanche._utils.devices import moved
+from crwn_avalanche._utils.devices import moved, without_tf32
 from crwn_avalanche._utils.errors import CRWNError, check_choice, check_int
 from crwn_avalanche._utils.seeding import derive_seed, seeded, using_threads
 from crwn_avalanche._utils.torch_internals import unprofiled_step
@@ -367,7 +367,7 @@ class ContinualStrategy(SupervisedTemplate):
 
     @contextlib.contextmanager
     def _session(self, seed: int) -> Iterator[None]:
-        with using_threads(self.threads), seeded(seed, self.device), patched():
+        with using_threads(self.threads), seeded(seed, self.device), patched(), without_tf32():
             yield
 
     def _settle_scenario(self, experience: Any) -> None:

@@ -10,7 +10,7 @@ from typing import Any, TypedDict
 import torch
 from torch import Tensor, nn
 
-from crwn_avalanche._utils.devices import without_autocast
+from crwn_avalanche._utils.devices import without_autocast, without_tf32
 from crwn_avalanche._utils.digests import tensors_digest
 from crwn_avalanche._utils.errors import CRWNError, check_choice
 from crwn_avalanche.data.digests import pixel_keys
@@ -207,6 +207,7 @@ class Backbone(nn.Module):
         )
         return features[:, : self.output_shape[0]].contiguous()
 
+    @without_tf32()
     def _compute(self, x: Tensor, pixels: bool) -> Tensor:
         def features(chunk: Tensor) -> Tensor:
             halved = self.precision == "bfloat16"
