@@ -6,13 +6,12 @@ theme: {name: readthedocs, navigation_depth: 2}
 extra_css: [site.css]
 
 nav:
-  - The idea and its terms: index.md
-  - choosing.md
-  - Jobs: [paper.md, comparing.md, tuning.md, own-images.md, contexts.md, avalanche.md, lightning.md, new-method.md, new-closed-form.md]
-  - Models: [flynet.md, router.md, centroids.md, closed-form.md, backbones.md, geometry.md]
-  - Data and runs: [benchmarks.md, own-data.md, report.md, using-a-model.md, devices.md]
-  - Reference: [command-line.md, config.md, reference.md, formats.md, results.md, limits.md]
-  - The project: [changelog.md, contributing.md, architecture.md]
+  - The idea: index.md
+  - Jobs: [comparing.md, own-images.md, paper.md, new-method.md]
+  - Models: [closed-form.md, networks.md, contexts.md]
+  - Data and frameworks: [own-data.md, avalanche.md, lightning.md, devices.md]
+  - Reference: [results.md, limits.md, config.md, reference.md, formats.md]
+  - The project: [changelog.md, contributing.md]
 
 validation:
   omitted_files: warn

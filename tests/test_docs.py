@@ -83,7 +83,7 @@ def check_command(line, own_config="seed: 0"):
 
 @each_page
 def test_configs_and_commands_name_real_keys(page):
-    configs = blocks(page, "yaml") if not page.name.startswith("new-") else []  # those have own tests
+    configs = blocks(page, "yaml") if page.name != "new-method.md" else []  # those have own tests
     for text in configs:
         check_command("crwn run example.yaml", text)
     for line in "".join(blocks(page, "sh")).replace("\\\n", " ").splitlines():

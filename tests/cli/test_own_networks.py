@@ -49,12 +49,14 @@ def test_the_manuals_method_joins_a_comparison(crwn):
 @pytest.mark.parametrize(
     "model",
     [
-        {"name": "avalanche.models.SimpleMLP", "hidden_size": 8},
+        {"name": "avalanche.models.SimpleMLP", "hidden_size": 32},
         {"name": "SharedNet", "backbone": "avalanche/SimpleMLP"},
     ],
 )
 def test_a_config_names_a_plain_network_that_gets_the_datas_sizes(model, crwn):
-    file = config("plain", strategy={"name": "Replay", "mem_size": 12}, model=model, recipe={"epochs": 8})
+    file = config(
+        "plain", strategy={"name": "Replay", "mem_size": 12}, model=model, recipe={"epochs": 20, "lr": 0.01}
+    )
     for words in (["--tasks=2"], ["--resume", "--evaluate=seen"]):
         status, printed = crwn("run", file, "--out=run", *words)
         assert status == 0, printed

@@ -213,9 +213,10 @@ def test_every_shipped_config_builds(name, tiny_root, tmp_path):
         units = "units" if name.endswith(("scratch", "tasks")) else "encoder_units"
         flags = {"data.source": str(tiny_root), f"model.{units}": "200", "data.n_experiences": "5"}
     elif name.startswith("cifar100/"):  # neither the data nor the network may be fetched
-        timm_folder(tmp_path)
+        needs_attention = name.endswith(("aper", "ranpac-adapted", "ease", "coda-prompt"))
+        timm_folder(tmp_path, "test_vit" if needs_attention else "test_resnet")
         flags = {"data.source": str(tiny_root), "model.backbone": str(tmp_path), "model.backbone_size": "32"}
-        flags |= {"model.units": "200"} if name in ("cifar100/ranpac", "cifar100/crwn") else {}
+        flags |= {"model.units": "200"} if name.startswith(("cifar100/ranpac", "cifar100/crwn")) else {}
     run = Run(read_config(SHIPPED / f"{name}.yaml", flags))
     assert build.build_strategy(run.config, run.model).model is run.model
     assert bool(run.config.data.get("sample")) == (name == "sample")

@@ -30,7 +30,9 @@ def test_every_shipped_config_has_a_space_that_its_method_takes(name):
     config = read_config(find_configs(name)[0])
     found, completed = space(config), complete(config)
     assert bool(found) == (completed.model["name"] != "NCM")
-    assert ("recipe.lr" in found) == (completed.strategy["name"] != "ClosedForm")
+    assert ("recipe.lr" in found) == (
+        completed.strategy["name"] != "ClosedForm" or name.endswith(("adapted", "aper"))
+    )
     for end in ("low", "high"):
         assert complete(with_values(config, {key: getattr(values, end) for key, values in found.items()}))
 

@@ -92,7 +92,10 @@ def test_a_model_of_format_1_keeps_its_plain_bilinear_stretch(tmp_path, monkeypa
     torch.testing.assert_close(crwn.load(tmp_path / "old").encode(X), expected, atol=1e-5, rtol=1e-4)
 
 
-@pytest.mark.parametrize("name", registered("model"))
+# These train their backbone or need a transformer, and are in models/test_network_methods.py.
+@pytest.mark.parametrize(
+    "name", sorted(registered("model").keys() - {"APER", "CODAPrompt", "EASE", "SLCA", "SharedNet"})
+)
 def test_every_model_takes_a_backbone_and_hides_it_from_plugins(name):
     options = {"units": 20} if name in ("ClosedFormNet", "RanPAC") else {}
     options["network" if name in ("ModulatedNet", "NetworkBaseline") else "backbone"] = torch.nn.Conv2d(

@@ -1,4 +1,4 @@
-"""A test for each row of the table in docs/lightning.md."""
+"""Lightning's callbacks and loggers over a stream."""
 
 import csv
 import itertools

@@ -99,7 +99,7 @@ def test_prompts_reach_the_attention_of_a_librarys_network(library, tmp_path):
 
 
 def test_slca_keeps_a_gaussian_for_each_class_and_aligns_its_head_on_them():
-    model = trained(crwn.SLCA)
+    model = trained(crwn.SLCA, alignment_epochs=30, alignment_lr=0.1)
     features = model.embed(X[Y == 5])
     torch.testing.assert_close(model.centres[5], features.mean(0))
     torch.testing.assert_close(model.covariances[5], features.T.cov())

@@ -13,7 +13,7 @@ import crwn_avalanche as crwn
 from crwn_avalanche.cli import main
 from crwn_avalanche.testing import check_model
 
-PAGE = Path(__file__).parents[2] / "docs" / "new-closed-form.md"
+PAGE = Path(__file__).parents[2] / "docs" / "new-method.md"
 
 
 class Means(crwn.ClosedFormModel):
@@ -76,7 +76,7 @@ def test_a_faulty_update_is_taken_back(fault, label, message):
 def test_the_manuals_method_joins_a_comparison(tiny_root, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(sys, "path", [*sys.path])
-    code, config, command = re.findall(r"```\w+\n(.*?)```", PAGE.read_text(encoding="utf-8"), re.S)[:3]
+    code, config, command = re.findall(r"```\w+\n(.*?)```", PAGE.read_text(encoding="utf-8"), re.S)[3:6]
     Path("centroids.py").write_text(code)
     Path("centroids.yaml").write_text(config)
     assert main([*shlex.split(command)[1:-1], str(tiny_root), "--tasks=2", "--report=false"]) == 0

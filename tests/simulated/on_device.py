@@ -267,13 +267,14 @@ def test_the_commands(photos, capsys):
     assert crwn.load("grown").task_labels == [0, 1, 2]
 
 
-def test_the_table_of_networks_that_learn(photos):
+def test_the_table_of_networks_that_learn(photos, monkeypatch):
     """The manual's command for a GPU, with a tiny vision transformer and a few images."""
     transformers_folder(Path("vit"), "vit")
+    monkeypatch.setitem(crwn.RanPAC.__init__.__kwdefaults__, "units", 50)
     x, y = photographs(10, 5)
     np.savez("few.npz", x=x.numpy(), y=y.numpy())
     page = (
-        (Path(__file__).parents[2] / "docs" / "adapting.md").read_text(encoding="utf-8").replace("\\\n", " ")
+        (Path(__file__).parents[2] / "docs" / "networks.md").read_text(encoding="utf-8").replace("\\\n", " ")
     )
     ((names, flags),) = re.findall(r"crwn compare cifar100/\{(\S+)\} (.*google/vit-base.*)", page)
     short = {"--model.backbone": "./vit", "--accelerator": "simulated", "--recipe.epochs": "1", "--tune": "1"}

@@ -37,7 +37,7 @@ class ClosedForm(ContinualStrategy):
         if not isinstance(self.model, ClosedFormModel):
             raise CRWNError(
                 f"ClosedForm trains a ClosedFormModel, which {type(self.model).__name__} is not. Use a built-in one "
-                "such as ClosedFormNet, or subclass crwn_avalanche.ClosedFormModel: see docs/new-closed-form.md."
+                "such as ClosedFormNet, or subclass crwn_avalanche.ClosedFormModel: see docs/new-method.md."
             )
         if self.model.adapt:  # the recipe is the adapter's
             self.train_epochs, self.train_mb_size = 1, BATCH

@@ -32,7 +32,7 @@ BATCH = 512
 _PUT_OFF_BYTES = 64_000_000
 # Results of `encode`, their labels, and the digests of their inputs if those are known.
 Batch = tuple[Tensor, Tensor, Tensor | None]
-_RATES = {"gains": 0.01, "lora": 0.003, "full": 1e-5, "adaptformer": 0.003}
+_RATES = {"gains": 0.01, "lora": 0.003, "full": 1e-5, "adaptformer": 0.008}
 
 
 class AdaptOptions(BackboneOptions, total=False):

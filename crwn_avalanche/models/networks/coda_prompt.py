@@ -28,7 +28,9 @@ class CODAPrompt(SharedNet):
     """
 
     trains_backbone = False
-    default_recipe = Recipe(optimizer="adam", lr=0.003, schedule="cosine", epochs=1, batch_size=24)
+    default_recipe = Recipe(
+        optimizer="adam", lr=0.05, head_lr=3e-4, schedule="cosine", epochs=1, batch_size=24
+    )
     experiences: Any
 
     def __init__(

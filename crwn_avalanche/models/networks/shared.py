@@ -24,7 +24,7 @@ from crwn_avalanche.models.recipe import Recipe, ruled_out
 from crwn_avalanche.models.tasks import TaskState
 
 _FROM_SCRATCH = Recipe(optimizer="adam", lr=1e-3, schedule="cosine", epochs=1, batch_size=32)
-_PRETRAINED = _FROM_SCRATCH.replace(lr=1e-5, head_lr=3e-3)
+_PRETRAINED = _FROM_SCRATCH.replace(lr=1e-5, head_lr=0.01)
 
 
 @register("model")

@@ -28,6 +28,9 @@ class SLCA(SharedNet):
         **options: As for ``SharedNet``.
     """
 
+    default_recipe = Recipe(
+        optimizer="adam", lr=1e-5, head_lr=3e-4, schedule="cosine", epochs=1, batch_size=24
+    )
     centres: Tensor
     covariances: Tensor
     trained: Tensor
