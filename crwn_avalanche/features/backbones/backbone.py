@@ -254,7 +254,8 @@ class Backbone(nn.Module):
             tensors = {**tensors, "": self._probe()[0]}
         else:
             about.append(library(self.source.library).__version__)
-        sums = [tensor.sum().float().to(self._device) for tensor in tensors.values()]
+        device = self._device
+        sums = [tensor.sum().float().to(device) for tensor in tensors.values()]
         summary = about, torch.stack(sums).numpy(force=True).tobytes()
         if summary != self._identified[0]:
             self._identified = summary, tensors_digest(tensors, about)

@@ -30,7 +30,7 @@ class EASE(SharedNet):
     """
 
     trains_backbone = False
-    default_recipe = Recipe(optimizer="adam", lr=0.003, schedule="cosine", epochs=1, batch_size=24)
+    default_recipe = Recipe(optimizer="adam", lr=0.008, schedule="cosine", epochs=1, batch_size=24)
     prototypes: Tensor
     experiences: Any
 
