@@ -29,3 +29,4 @@ def gc_paused() -> Iterator[None]:
     finally:
         gc.freeze()
         gc.enable()
+        atexit.register(gc.unfreeze)  # or a solver that Avalanche imports prints 170 lines of leaks at exit
