@@ -76,3 +76,11 @@ def test_a_run_can_be_tested_at_its_end_alone(crwn):
     )
     results = results_of(Path("run"))
     assert results["accuracy_matrix"] == [[None] * 3, [None] * 3, [1] * 3] and results["final_accuracy"] == 1
+
+
+def test_a_model_that_reads_only_the_pooled_output_is_not_said_to_differ_in_it(crwn):
+    transformers_folder(Path("net"))
+    for name, keys in {"NCM": {}, "CentroidNet": {}, "SLDA": {"backbone_output": "blocks"}}.items():
+        file = config(name, strategy="ClosedForm", model={"name": name, "backbone": "./net", **keys})
+        printed = crwn("compare", file)[1]
+    assert "pooled (NCM, CentroidNet); blocks (SLDA)" in printed

@@ -251,3 +251,11 @@ def test_the_latex_compiles_whatever_the_names_are():
 def test_list_offers_no_strategy_that_is_then_refused(crwn):
     offered = re.search(r"strategies:\n(.*?)\nplugins:", crwn("list")[1], re.S)[1].replace(",", " ").split()
     assert {"Replay", "DER", "ClosedForm"} <= set(offered) and not {"BiC", "CoPE", "LFL"} & set(offered)
+
+
+def test_the_notes_give_a_cause_of_failure_once(crwn):
+    status, _ = crwn(
+        "compare", "ncm.yaml", "slda.yaml", "--protocol", "few-shot", "--seeds", "0", "1", "--out=c"
+    )
+    notes = Path("c/table.md").read_text(encoding="utf-8")
+    assert status == 1 and notes.count("has only 12") == 1 and "slda failed, seed 0, 1: " in notes

@@ -67,7 +67,7 @@ class Row:
     name: str
     runs: list[dict[str, Any]] = dataclasses.field(default_factory=list)
     folders: list[Path] = dataclasses.field(default_factory=list)
-    errors: list[str] = dataclasses.field(default_factory=list)
+    errors: dict[int, str] = dataclasses.field(default_factory=dict)  # by seed
     apart: str = ""
     swept: dict[str, str] = dataclasses.field(default_factory=dict)
     tuning: dict[str, Any] | None = None
@@ -148,7 +148,7 @@ def summarize(folder: Path) -> list[Row]:
             row.runs.append(results)
             row.folders.append(folder / entry["folder"])
         else:
-            row.errors.append(f"seed {entry['seed']}: {error or 'not finished'}")
+            row.errors[entry["seed"]] = error or "not finished"
     return [part for row in rows.values() for part in _alike(row)]
 
 

@@ -105,7 +105,18 @@ def cautions(rows: list[Row]) -> Iterator[str]:
     for row in rows:
         if row.apart:
             yield f"{row.name} differs from the config's other seeds in {row.apart}, so they are not averaged."
-    yield from (f"{row.name} failed, {error}" for row in rows for error in row.errors)
+    yield from _failures(rows)
+
+
+def _failures(rows: list[Row]) -> Iterator[str]:
+    """Give each cause once, with the runs that it stopped."""
+    causes: dict[str, dict[str, list[str]]] = {}
+    for row in rows:
+        for seed, cause in row.errors.items():
+            causes.setdefault(cause, {}).setdefault(row.name, []).append(str(seed))
+    for cause, stopped in causes.items():
+        runs = "; ".join(f"{name} failed, seed {', '.join(seeds)}" for name, seeds in stopped.items())
+        yield f"{runs}: {cause}"
 
 
 def _rows_by(aspect: str, rows: list[Row]) -> dict[str, list[str]]:

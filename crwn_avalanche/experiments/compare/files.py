@@ -49,7 +49,7 @@ def _means(rows: list[Row]) -> list[list[Any]]:
         "from_best": [gap for gap, _ in gaps],
         "from_best_deviation": [deviation for _, deviation in gaps],
         "published": [tables.published(row) for row in rows],
-        "failed": ["; ".join(row.errors) for row in rows],
+        "failed": ["; ".join(f"seed {seed}: {why}" for seed, why in row.errors.items()) for row in rows],
         **{aspect: [conditions.described(row.runs, aspect) for row in rows] for aspect in conditions.ASPECTS},
         **_choices(rows),
     }

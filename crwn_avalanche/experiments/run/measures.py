@@ -143,19 +143,20 @@ def _conditions(run: Experiment, strategy: Any, progress: RunRecord) -> dict[str
         "class_order": None if data.class_order is None else list(data.class_order),
         "classes_seen": [len(so_far) for so_far in seen],
         "test_sizes": run.test_sizes,
-        "backbone": None if run.model.backbone is None else _backbone(run.model.backbone) | progress.network,
+        "backbone": None if run.model.backbone is None else _backbone(run.model) | progress.network,
         "budget": _budget(run.config.recipe, sizes) if sizes else None,
         "upper_bound": bool(getattr(strategy, "joint", False)) or isinstance(strategy, Cumulative),
     }
 
 
-def _backbone(backbone: Any) -> dict[str, Any]:
-    transform = backbone.source.transform
+def _backbone(model: Any) -> dict[str, Any]:
+    backbone, transform = model.backbone, model.backbone.source.transform
+    widths = getattr(model, "widths", None) or backbone.widths  # a model may read only some of the outputs
     return {
         "name": backbone.name,
         "size": None if transform is None else list(transform.shape[1:]),
         "precision": backbone.precision,
-        "output": "pooled" if len(backbone.widths) == 1 else "blocks",
+        "output": "pooled" if len(widths) == 1 else "blocks",
     }
 
 

@@ -55,12 +55,12 @@ class CentroidNet(ClosedFormModel):
         given: dict[str, Any] = {**options, **self.dependent_defaults(options)}
         self.arguments |= self.dependent_defaults(options)
         super().__init__(input_shape, num_classes, seed=seed, **given)
-        self.centroids, self.ridge, self._widths = centroids, ridge, []
+        self.centroids, self.ridge, self.widths = centroids, ridge, []
         if self.backbone is not None and self.encoder is None:
             # The stages of a convolutional network all add to its last. A transformer's blocks add nothing.
             widths = self.backbone.widths
-            self._widths = widths if len(set(widths)) > 1 else widths[:1]
-            self.size = sum(self._widths)
+            self.widths = widths if len(set(widths)) > 1 else widths[:1]
+            self.size = sum(self.widths)
         self.memory, self.readout = CentroidMemory(self.size, num_classes), CentroidReadout()
         self.register_load_state_dict_post_hook(_restore_readout)
 
@@ -79,9 +79,9 @@ class CentroidNet(ClosedFormModel):
 
     def encode(self, x: Tensor) -> Tensor:
         features = super().encode(x)
-        if not self._widths:
+        if not self.widths:
             return features
-        return torch.cat([F.normalize(part) for part in features[:, : self.size].split(self._widths, 1)], 1)
+        return torch.cat([F.normalize(part) for part in features[:, : self.size].split(self.widths, 1)], 1)
 
     def scores(self, features: Tensor) -> Tensor:
         """Return scores near 1 for the right class and near 0 for the others."""
