@@ -11,8 +11,8 @@ from torch import Tensor
 
 # With fewer examples, the interval spans most of the scale.
 FEWEST = 10
-# Shares of a class's diameter. Photographs from one sitting lie within the first, and edited copies within the second.
-SIMILAR, NEAR_COPY = 0.7, 0.4
+# The share of a class's diameter within which photographs from one sitting lie.
+SIMILAR = 0.7
 _MOST_LINKED = 2000
 
 
