@@ -172,24 +172,34 @@ class _Integers(Sequence):
         return self._values[index].tolist()
 
 
-def _chained(data: Any, group: str) -> ChainedTasks | None:
-    """See through Avalanche's subsets and concatenations. None if a transform or foreign data is inside."""
+def _chained(data: Any, group: str, rows: Tensor | None = None) -> ChainedTasks | None:
+    """See through Avalanche's subsets and concatenations. None if a transform or foreign data is inside.
+
+    Only the ``rows`` that are in use are followed down, since a small replay buffer lies on ever longer index lists.
+    """
     if isinstance(data, TaskData):
-        return ChainedTasks([data])
+        return ChainedTasks([data], rows)
     if type(data) is TensorDataset and len(data.tensors) == 2 and data.tensors[1].ndim == 1:
-        return ChainedTasks([TensorTask(*data.tensors)])
-    if (node := node_of(data, group)) is None or node.transforms:
+        return ChainedTasks([TensorTask(*data.tensors)], rows)
+    if (node := node_of(data, group)) is None or node.transforms or not node.parts:
         return None
-    parts = [part for child in node.parts if (part := _chained(child, group))]
-    if not parts or len(parts) < len(node.parts):
+    if (own := node.rows) is not None:
+        rows = _as_tensor(own if rows is None else [own[row] for row in rows.tolist()])
+    if rows is None:
+        parts = [part for child in node.parts if (part := _chained(child, group))]
+        return _joined(parts) if len(parts) == len(node.parts) else None
+    if ((rows < 0) | (rows >= sum(map(len, node.parts)))).any():  # Avalanche has its own way with these
         return None
-    chained = parts[0] if len(parts) == 1 else _joined(parts)
-    if node.rows is None:
-        return chained
-    rows = _as_tensor(node.rows)
-    if (rows < 0).any():  # in a concatenation, Avalanche reads these in a way of its own
-        return None
-    return ChainedTasks(chained.sources, rows if chained.rows is None else chained.rows[rows])
+    parts, places, start = [], [], 0
+    for child in node.parts:
+        places.append(((start <= rows) & (rows < start + len(child))).nonzero()[:, 0])
+        if (part := _chained(child, group, rows[places[-1]] - start)) is None:
+            return None
+        parts.append(part)
+        start += len(child)
+    joined = _joined(parts)
+    assert joined.rows is not None
+    return ChainedTasks(joined.sources, joined.rows[torch.cat(places).argsort()])
 
 
 def _joined(parts: list[ChainedTasks]) -> ChainedTasks:

@@ -225,7 +225,7 @@ def test_a_comparison_gives_every_method_the_same_trials(crwn, config):
     ]
     words = ["compare", *names, "--tune", 4, "--trial_tasks", 2, "--out", "c", "--seeds", 0]
     status, printed = crwn(*words, 1, "--jobs", 2)
-    assert status == 1 and "broken-tuned failed, seed 1: expansion must be" in printed
+    assert status == 1 and "broken-tuned failed, seed 0, 1: expansion must be" in printed
     assert "Tuning: 4 trials of 2 tasks for each method, on validation data." in printed
     rows = {row["run"]: row for row in read_csv("c/table.csv")}
     assert (rows["ncm"]["tuned_to"], rows["ewc-tuned"]["trials"]) == ("nothing to tune", "4")

@@ -145,7 +145,7 @@ def test_compare(crwn, tmp_path):
     )
     words = ["compare", "broken.yaml", "odd.yaml", "--seeds", 0, 1]
     status, printed = crwn(*words, out="c", tasks=2, **{"recipe.steps": None})
-    assert status == 1 and name in printed and "broken failed, seed 1: RuntimeError: it broke" in printed
+    assert status == 1 and name in printed and "broken failed, seed 0, 1: RuntimeError: it broke" in printed
 
     broken, odd = csv.DictReader((tmp_path / "c" / "table.csv").open(encoding="utf-8-sig"))
     one, two = (results_of(folder)["mean_accuracy"] for folder in sorted(tmp_path.glob("c/a_b*/seed-*")))

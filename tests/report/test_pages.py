@@ -153,7 +153,7 @@ def test_a_comparison_shows_every_method_and_every_failure(tmp_path, undrawn):
     out = tmp_path / "out"
     assert main(["compare", *configs, "--seeds", "0", "1", "--out", str(out)]) == 1
     page = Page(write_report(out))
-    assert "broken failed, seed 1: expansion must be" in page.text
+    assert "broken failed, seed 0, 1: expansion must be" in page.text
     assert "inner joins hold in all 2 seeds" in page.text and "naive: MLP treats all tasks alike" in page.text
     assert all(link.startswith("#") or (out / link).is_file() for link in page.links)
     assert sorted(path.name for path in (out / "figures").iterdir() if path.is_dir()) == ["1-a-b", "2-naive"]
