@@ -118,7 +118,9 @@ def cost_figure(
     figure, axes = style.new_axes(4 + style.legend_height([*names, ""]), title, unit, "final accuracy (%)")
     powers = [math.log10(size) for _, size, _, _ in points if size > 0]
     first, last = (math.floor(min(powers)), math.floor(max(powers)) + 1) if powers else (1, 0)
-    ticks = {power: format_bytes(10**power) for power in range(first, last + 1)}
+    steps = (1, 2, 5) if last - first < 3 else (1,)
+    sizes = [step * 10.0**power for power in range(first, last + 1) for step in steps]
+    ticks = {math.log10(size): format_bytes(size) for size in sizes}
     if len(powers) < len(points):
         ticks[first - 1] = "0"  # a logarithmic axis has no zero, so it gets a place of its own
     handles: list[Any] = []
@@ -133,9 +135,7 @@ def cost_figure(
         handles.append(Line2D([], [], linestyle="", marker="o", markersize=9, mfc="none", color=style.GREY))
         names.append("hollow: published")
     low, high = min(x for x, _ in places), max(x for x, _ in places)
-    margin = max(
-        0.07 * (high - low), (1.1 - (high - low)) / 2
-    )  # a decade at least, so that a tick is in sight
+    margin = max(0.07 * (high - low), (0.8 - (high - low)) / 2)  # so that two ticks are in sight
     shown = [power for power in sorted(ticks) if low - margin <= power <= high + margin]
     shown = shown[:: math.ceil(len(shown) / 7) or 1]
     axes.set_xticks(shown, [ticks[power] for power in shown])

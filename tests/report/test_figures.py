@@ -97,3 +97,9 @@ def test_the_joins_of_unrelated_tasks_fill_the_axis():
     cosines = np.array([[1, 0.2, 0.1], [0.2, 1, 0.1], [0.1, 0.1, 1]])
     axes = geometry.tree_figure(phylogeny(ContextMatrix(cosines, [0, 1, 2], ["a", "b", "c"]))).axes[0]
     assert axes.get_xlim() == pytest.approx((0.7, 0.908))
+
+
+@pytest.mark.parametrize("sizes", [[7e6], [2.6e6, 7.2e6], [1.1e6, 1.2e6], [9.9e5], [1e3, 9e8], [0, 5e3]])
+def test_an_axis_of_bytes_has_ticks_to_read_it_by(sizes):
+    axes = figures.cost_figure([(str(size), size, 0.9, None) for size in sizes]).axes[0]
+    assert len(axes.get_xticks()) >= 2

@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from avalanche.benchmarks import nc_benchmark
 from avalanche.core import SupervisedPlugin
 from avalanche.models import MTSimpleMLP, SimpleMLP
+from avalanche.training import Replay
 from networks import convolutional, photographs, styles
 from support import BASELINES, adopted, evaluator, learn, same_state
 from torch import nn
@@ -161,3 +162,33 @@ def test_schedules_and_the_first_task(keys, first, later):
     crwn.CRWN(model=classifier(), recipe=recipe, plugins=[rates], evaluator=None).train(stream().train_stream)
     for seen, factors in zip(rates.seen, (first, later, later), strict=True):
         assert seen == [pytest.approx([0.1 * factor, 0.5 * factor]) for factor in factors]
+
+
+def test_on_the_same_batches_replay_gives_the_weights_of_plain_avalanche():
+    batches, sizes = [], []
+
+    class Record(SupervisedPlugin):
+        def before_forward(self, strategy, **kwargs):
+            batches.append([part.clone() for part in strategy.mbatch])
+
+    class Repeat(SupervisedPlugin):
+        def before_forward(self, strategy, **kwargs):
+            sizes.append(len(strategy.mb_y))
+            strategy.mbatch = batches[len(sizes) - 1]
+
+    theirs, ours = classifier(), classifier()
+    theirs[0][3].p = ours[0][3].p = 0  # each loop would draw its own dropout
+    parts = {"optimizer": RECIPE.make_optimizer(theirs.parameters()), "criterion": RECIPE.criterion}
+    Replay(
+        model=theirs,
+        mem_size=12,
+        train_mb_size=8,
+        train_epochs=2,
+        evaluator=None,
+        plugins=[Record()],
+        **parts,
+    ).train(stream().train_stream)
+    strategy = adopted("Replay", RECIPE, ours, mem_size=12)
+    strategy.plugins.append(Repeat())
+    strategy.train(stream().train_stream)
+    assert sizes == [len(batch[1]) for batch in batches] and same_state(ours, theirs)

@@ -81,7 +81,7 @@ class Table:
             r"\toprule",
             *([" & ".join(top) + r" \\", rules] if top else []),
             " & ".join(titles) + r" \\",
-            r"\midrule{}",  # without the braces, it would take a name's bracket for its argument
+            r"\midrule{}%",  # without the braces, it would take a name's bracket for its argument
             *(" & ".join(_latex_cell(*cell) for cell in row) + r" \\" for row in self.ranked),
             r"\bottomrule",
             r"\end{tabular}}",

@@ -63,7 +63,7 @@ class Adaptation:
         if not len(weights):
             warn(
                 "The network stays frozen: classes that were held out of the first task did not clearly gain by "
-                f"adapting ({100 * about['gain']:+.1f} points)."
+                f"adapting ({100 * about['gain']:+z.1f} points)."
             )
             return self.backbone, about
         adapter, adapted = self._new_adapter(data), copy.deepcopy(self.backbone)
