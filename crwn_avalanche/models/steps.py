@@ -32,12 +32,14 @@ def minimise(
     head: Collection[Tensor] = (),
     first_task: bool = True,
     guard: Guard | None = None,
+    at_once: int | None = None,
 ) -> float:
     """Minimise the loss of each batch with the recipe's optimiser, schedule and budget. Returns the last loss.
 
     Args:
         head: Those of the parameters that train at the recipe's ``head_lr``.
         guard: One that ``loss_of`` also reports to.
+        at_once: Take a batch in parts of so many examples, to save memory. The loss must be a mean over them.
     """
     if not len(batches):
         raise CRWNError("there are no batches to train on")
@@ -47,9 +49,12 @@ def minimise(
     rates = [group["lr"] for group in optimizer.param_groups]
     epochs = itertools.chain.from_iterable(itertools.repeat(batches))
     for step, batch in enumerate(itertools.islice(epochs, steps)):
-        guard.loss(loss := loss_of(batch))
         optimizer.zero_grad()
-        loss.backward()
+        losses = []
+        for part, share in _parts(batch, at_once) if at_once else [(batch, 1.0)]:
+            guard.loss(loss := share * loss_of(part))
+            loss.backward()
+            losses.append(loss.detach())
         for group, rate in zip(optimizer.param_groups, rates, strict=True):
             group["lr"] = rate * recipe.lr_factor(step, steps, first_task)
         optimizer.step()
@@ -58,4 +63,10 @@ def minimise(
     optimizer.zero_grad()
     guard.weights(parameters)
     guard.settle()
-    return loss.item()
+    return float(sum(losses))
+
+
+def _parts(batch: Sequence[Tensor], size: int) -> list[tuple[Sequence[Tensor], float]]:
+    """Return the parts of a batch, each with its share of the examples."""
+    parts = zip(*(each.split(size) for each in batch), strict=True)
+    return [(part, len(part[0]) / len(batch[0])) for part in parts]

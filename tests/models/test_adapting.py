@@ -13,6 +13,7 @@ import crwn_avalanche as crwn
 from crwn_avalanche.features.backbones.backbone import Backbone
 from crwn_avalanche.models.adapters import first_task
 from crwn_avalanche.models.adapters.kinds import KINDS
+from crwn_avalanche.models.steps import minimise
 
 SHAPE = (3, 8, 8)
 RECIPE = crwn.Recipe(optimizer="adam", lr=0.01, epochs=2, batch_size=16)
@@ -230,3 +231,37 @@ def test_an_exported_model_has_its_adapter(name, tmp_path):
     torch.testing.assert_close(
         torch.tensor(logits), model.eval()(model.catalog.inputs.normalise(x)), atol=2e-3, rtol=1e-3
     )
+
+
+def test_a_batch_that_is_taken_in_parts_trains_the_same_adapter(tmp_path, monkeypatch):
+    folder, run, sizes = network("dinov2", tmp_path / "network"), Backbone.run, []
+
+    def recorded(self, x, *arguments):
+        if torch.is_grad_enabled():
+            sizes.append(len(x))
+        return run(self, x, *arguments)
+
+    def adapted(name):
+        sizes.clear()
+        monkeypatch.setenv("CRWN_CACHE", str(tmp_path / name))  # so that each is trained anew
+        recipe = crwn.Recipe(optimizer="sgd", lr=2.0, epochs=2, batch_size=16)
+        learn(strategy := strategy_for(model_with(backbone=folder), recipe), stream(), stop=1)
+        return strategy.model.backbone, max(sizes)
+
+    monkeypatch.setattr(Backbone, "run", recorded)
+    whole, most = adapted("whole")
+    _, height, width = whole.source.transform.shape
+    monkeypatch.setattr(first_task, "_CPU_PIXELS", 7 * height * width)
+    parted, fewer = adapted("parts")
+    assert (most, fewer) == (16, 7)
+    torch.testing.assert_close(parted.state_dict(), whole.state_dict())
+    x = photographs()[0]
+    assert not torch.allclose(whole(x), model_with(backbone=folder).backbone(x), atol=1e-2)
+
+
+@pytest.mark.parametrize("at_once", [None, 1, 3, 9])
+def test_uneven_parts_give_the_step_of_the_mean_loss(at_once):
+    x, weight = torch.tensor([1.0, 2.0, 3.0, 10.0]), torch.ones((), requires_grad=True)
+    recipe = crwn.Recipe(optimizer="sgd", lr=0.1, steps=1)
+    loss = minimise(lambda batch: (weight * batch[0]).mean(), [weight], [[x]], recipe, at_once=at_once)
+    assert (loss, weight.item()) == pytest.approx((4.0, 1 - 0.1 * 4.0))

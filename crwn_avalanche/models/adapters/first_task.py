@@ -29,6 +29,8 @@ from crwn_avalanche.models.steps import minimise
 _VERSION = 1
 # Of these, two are held out and three are trained on.
 _FEWEST_CLASSES = 5
+# A CPU takes a batch in parts of so many pixels, whose activations fill about 1.3 GB in DINOv2-S.
+_CPU_PIXELS = 2**19
 # Runs some work in one process, and gives its result to all.
 Once = Callable[[Callable[[], Tensor]], Tensor]
 
@@ -75,9 +77,8 @@ class Adaptation:
     def _stored(self, data: ExperienceData) -> Tensor:
         """Return the gain and then the adapter's weights, if it is kept. The feature store holds them as one row."""
         guard, seen = Guard(), []
-        with seeded(
-            self.seed, data.device
-        ):  # the first epoch stands for the images and for their augmentation
+        # The first epoch stands for the images and for their augmentation.
+        with seeded(self.seed, data.device):
             for x, y in data.batches(self.recipe.batch_size, self.seed):
                 guard.inputs(x)
                 seen += [
@@ -131,9 +132,14 @@ class Adaptation:
                 logits = cosine_logits(self.backbone.run(batch[0], self.preprocessing), head)
             return self.recipe.criterion(logits, torch.searchsorted(classes, batch[1]))
 
+        at_once, transform = None, self.backbone.source.transform
+        if transform is not None and head.is_cpu:
+            at_once = max(1, _CPU_PIXELS // math.prod(transform.shape[1:]))
         with seeded(derive_seed(self.seed, "adapting"), data.device):
             batches = data.batches(self.recipe.batch_size, self.seed)
-            minimise(loss_of, [*adapter.parameters(), head], batches, self.recipe, head=[head])
+            minimise(
+                loss_of, [*adapter.parameters(), head], batches, self.recipe, head=[head], at_once=at_once
+            )
         return adapter.eval()
 
     def _new_adapter(self, data: ExperienceData) -> Adapter:
