@@ -193,7 +193,8 @@ def test_a_cluster_that_loses_a_worker_gives_the_results_of_one_job(crwn, as_in_
         status, printed = crwn(*WORDS, "--scheduler", cluster.scheduler_address, "--out", "c")
     killing.result()
     assert status == 0 and as_in_turn("c"), printed
-    assert {"0112"} <= {tasks_begun(seed) for seed in range(3)} <= {"0112", "012"}
+    # The Dask worker's other thread may have had a run that was still in its first task.
+    assert {"0112"} <= {tasks_begun(seed) for seed in range(3)} <= {"0112", "0012", "012"}
     assert "mishap, seed 2: task 3/3" in printed and printed.count("crwn: warning: mind the gap") == 1
 
 
