@@ -32,13 +32,18 @@ def speed(folder):
     jobs = {f"a step with {kind}": lambda kind=kind: step(adapters[kind]) for kind in adapters}
     jobs |= {"a frozen pass": lambda: frozen.run(x), "an adapted pass": lambda: adapted.run(x)}
     seconds = {name: [] for name in jobs}
-    for _ in range(7):
+    for job in jobs.values():
+        job()  # the first call is slow, whichever job makes it
+    for _ in range(15):
         for name, job in jobs.items():
             start = time.process_time()
             job()
             seconds[name].append(time.process_time() - start)
     for name, times in seconds.items():
-        print(f"{name}: {statistics.median(times):.3f} s ({min(times):.3f} to {max(times):.3f})")
+        print(f"{name}: {statistics.median(times):.3f} s")
+    for ours, other in (("a step with gains", "a step with lora"), ("an adapted pass", "a frozen pass")):
+        ratios = [a / b for a, b in zip(seconds[ours], seconds[other], strict=True)]
+        print(f"{ours} / {other}: {statistics.median(ratios):.2f} ({min(ratios):.2f} to {max(ratios):.2f})")
 
 
 def replay(folder):
