@@ -12,7 +12,8 @@ def test_float64_stays_on_a_device_that_has_it(device, wide):
     assert wide_device(device) == torch.device(wide)
 
 
-def test_training_and_backbones_switch_tf32_off_and_on_again():
+def test_training_and_backbones_switch_tf32_off_and_on_again(monkeypatch):
+    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", True)
     seen = []
 
     class Look(SupervisedPlugin):
